@@ -1,0 +1,35 @@
+"""Waits for a traced framework to be imported. Runs at Python's start-up, so it imports nothing until then."""
+
+import os
+import sys
+
+# Reading entry points costs more than all the rest of start-up, so the packages that begin the search are listed here.
+FRAMEWORKS = ("finetrainers", "qianfan", "ray", "sglang", "trl", "verl", "vllm")
+
+
+class _ImportWatcher:
+    """A finder that finds nothing: it only notices names on their way in."""
+
+    def __init__(self) -> None:
+        self.packages: set[str] = set()
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        if name in self.packages:
+            self.packages.discard(name)
+            from otel_rollout._guard import guarded
+
+            with guarded:
+                from otel_rollout.integrations import _loader
+
+                _loader.on_import(name)
+
+
+_watcher = _ImportWatcher()
+
+
+def watch(packages: tuple[str, ...] = FRAMEWORKS) -> None:
+    if os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true":
+        return
+    _watcher.packages.update(packages)
+    if _watcher not in sys.meta_path:
+        sys.meta_path.insert(0, _watcher)

@@ -1,0 +1,91 @@
+"""Which run this process belongs to, where it is kept, and how both reach child processes."""
+
+import hashlib
+import json
+import os
+import re
+import socket
+import time
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from otel_rollout._guard import warn_once_per_job
+from otel_rollout._settings import VARIABLES, Settings, variable
+
+LAUNCHER_VARIABLE = "_OTEL_ROLLOUT_LAUNCHER"
+DEFAULT_DIRECTORY = "rollout_traces"
+
+
+def host_name() -> str:
+    return re.sub(r"[^\w.-]", "_", socket.gethostname())
+
+
+@dataclass(frozen=True)
+class Launch:
+    """What the launching process decided for the whole run."""
+
+    run_id: str
+    directory: str
+    # Relative paths mean the launcher's working directory, whatever a worker's is.
+    cwd: str
+    host: str
+    pid: int
+    default_mlflow_uri: str
+
+    @property
+    def is_ours(self) -> bool:
+        return self.pid == os.getpid() and self.host == host_name()
+
+    def variables(self) -> dict[str, str]:
+        return {
+            VARIABLES["run_id"]: self.run_id,
+            VARIABLES["directory"]: self.directory,
+            LAUNCHER_VARIABLE: json.dumps(asdict(self)),
+        }
+
+    def directory_here(self, settings: Settings) -> Path:
+        """A host's own OTEL_ROLLOUT_DIR beats the launcher's."""
+        return Path(self.cwd, settings.directory or self.directory)
+
+
+def inherited_launch(settings: Settings) -> Launch | None:
+    text = variable(LAUNCHER_VARIABLE)
+    launch = Launch(**json.loads(text)) if text else None
+    return launch if launch and settings.run_id in (None, launch.run_id) else None
+
+
+def new_launch(settings: Settings, default_mlflow_uri: str | None = None) -> Launch:
+    cwd = Path.cwd()
+    if "runtime_resources" in cwd.parts:
+        cwd = Path.home()
+        if not os.path.isabs(settings.directory or ""):
+            warn_once_per_job(f"Ray evicts this working directory, so runs are kept under {cwd}; set OTEL_ROLLOUT_DIR")
+    return Launch(
+        run_id=settings.run_id or _slurm_run_id() or _torchrun_run_id() or _fresh_run_id(),
+        directory=os.path.normpath(cwd / (settings.directory or DEFAULT_DIRECTORY)),
+        cwd=str(cwd),
+        host=host_name(),
+        pid=os.getpid(),
+        default_mlflow_uri=default_mlflow_uri or f"sqlite:///{cwd / 'mlflow.db'}",
+    )
+
+
+def _fresh_run_id() -> str:
+    return f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"
+
+
+def _slurm_run_id() -> str | None:
+    if not (job := variable("SLURM_JOB_ID")):
+        return None
+    return f"slurm-{job}.{variable('SLURM_STEP_ID') or 'batch'}-r{variable('SLURM_RESTART_COUNT') or 0}"
+
+
+def _torchrun_run_id() -> str | None:
+    if not (rendezvous := variable("TORCHELASTIC_RUN_ID")):
+        return None
+    parts = [rendezvous, variable("MASTER_ADDR"), variable("MASTER_PORT")]
+    if variable("WORLD_SIZE") == variable("LOCAL_WORLD_SIZE"):
+        # A static rendezvous is the same at every launch. On one host the agent's log folder tells launches apart.
+        parts.append(str(Path(variable("TORCHELASTIC_ERROR_FILE")).parent.parent))
+    digest = hashlib.sha256("\n".join(parts).encode()).hexdigest()[:12]
+    return f"torchrun-{digest}-r{variable('TORCHELASTIC_RESTART_COUNT') or 0}"

@@ -1,0 +1,1 @@
+"""Turns any Python value into bounded, masked JSON text."""

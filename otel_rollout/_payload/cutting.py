@@ -1,0 +1,47 @@
+"""Shares a payload's limit out among its long fields."""
+
+from dataclasses import dataclass
+from typing import Any
+
+# The order in which fields give way.
+FLOATS, INTEGERS, TEXT = 0, 1, 2
+
+
+def cut_mark(count: int, unit: str) -> str:
+    return f"[cut: {count} more {unit}]"
+
+
+@dataclass
+class LongField:
+    """A long string or number list, held by reference until its share is known."""
+
+    value: Any
+    rank: int
+    bytes_per_item: float
+    share: float
+
+    def kept(self) -> Any:
+        count = round(self.share / self.bytes_per_item)
+        missing = len(self.value) - count
+        if missing <= 0:
+            return self.value
+        if self.rank == TEXT:
+            return self.value[:count] + cut_mark(missing, "characters")
+        return [*self.value[:count], cut_mark(missing, "items")]
+
+
+def share_out(fields: list[LongField], room: float) -> None:
+    """Shrink the largest first: logprobs, then ids, then text. Modest fields are touched only after all three."""
+    modest = room / 16
+    for rank in (FLOATS, INTEGERS, TEXT):
+        ranked = [field for field in fields if field.rank == rank]
+        _level(ranked, room - sum(field.share for field in fields if field.rank != rank), modest)
+    _level(fields, room, 0)
+
+
+def _level(fields: list[LongField], room: float, floor: float) -> None:
+    """Cap the fields at the one height that makes them fit, but not below the floor."""
+    fields = sorted(fields, key=lambda field: field.share)
+    for position, field in enumerate(fields):
+        field.share = min(field.share, max(room / (len(fields) - position), floor))
+        room -= field.share
