@@ -1,0 +1,1 @@
+"""The run directory: how spans are written to it, read from it and compacted."""

@@ -1,0 +1,233 @@
+"""Compacted segments: one Parquet file each, with the payloads in columns that timing queries never read."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import duckdb
+import orjson
+
+from otel_rollout import _keys as keys
+from otel_rollout._journal.files import scratch_path
+from otel_rollout._journal.layout import HostDir, Segment
+from otel_rollout._journal.raw import RawReader
+from otel_rollout._journal.records import SpanRecord, dump_header, restore_numbers
+
+# Attributes that queries need often get a column, so that no query has to parse JSON for every span.
+_PROMOTED = {
+    "kind": (keys.KIND, "VARCHAR"),
+    "step": (keys.STEP, "BIGINT"),
+    "sample_key": (keys.SAMPLE_INDEX, "VARCHAR"),
+    "rollout_n": (keys.ROLLOUT_N, "BIGINT"),
+    "validate": (keys.VALIDATE, "BOOLEAN"),
+    "experiment_name": (keys.EXPERIMENT, "VARCHAR"),
+    "trial": (keys.TRIAL, "VARCHAR"),
+    "group_id": (keys.GROUP_ID, "VARCHAR"),
+    "reward": (keys.REWARD, "DOUBLE"),
+    "advantage": (keys.ADVANTAGE, "DOUBLE"),
+    "annotated_ns": (keys.ANNOTATED_NS, "BIGINT"),
+    "tool_name": (keys.TOOL_NAME, "VARCHAR"),
+    "error_type": (keys.ERROR_TYPE, "VARCHAR"),
+    "input_tokens": (keys.INPUT_TOKENS, "BIGINT"),
+    "output_tokens": (keys.OUTPUT_TOKENS, "BIGINT"),
+    "drift_position": (keys.DRIFT_POSITION, "BIGINT"),
+    "hit_length_limit": (keys.HIT_LENGTH_LIMIT, "BOOLEAN"),
+    "policy_version": (keys.POLICY_VERSION_MIN, "BIGINT"),
+    "batch_timed": (keys.BATCH_TIMED, "BOOLEAN"),
+    "symbolic": (keys.SYMBOLIC, "BOOLEAN"),
+}
+_FIELDS = {
+    "segment": "VARCHAR",
+    "position": "INTEGER",
+    "trace_id": "VARCHAR",
+    "span_id": "VARCHAR",
+    "parent_id": "VARCHAR",
+    "name": "VARCHAR",
+    "start_ns": "BIGINT",
+    "end_ns": "BIGINT",
+    "outcome": "VARCHAR",
+    "message": "VARCHAR",
+    "payload_bytes": "BIGINT",
+}
+_TEXT_COLUMNS = ("attributes", "reward_parts", "details", "resource", "input", "output")
+_PARQUET_OPTIONS = "FORMAT parquet, COMPRESSION zstd, COMPRESSION_LEVEL 1, ROW_GROUP_SIZE 8192"
+_RECORD_COLUMNS = (
+    "trace_id, span_id, parent_id, name, start_ns, end_ns, attributes, resource, encode(input), encode(output), "
+    "message, details, position"
+)
+
+DatabaseError = duckdb.Error
+
+# One query at a time bounds the shipper's memory.
+_one_at_a_time = threading.Lock()
+
+
+def literal(value: object) -> str:
+    return "'" + str(value).replace("'", "''") + "'"
+
+
+def file_list(paths: Iterable[Path]) -> str:
+    # DuckDB expands wildcards in file names, and would read `lr=0.1/` in a path as a column.
+    names = ("".join(f"[{char}]" if char in "*?[" else char for char in str(path)) for path in paths)
+    return f"[{', '.join(map(literal, names))}], hive_partitioning = false"
+
+
+def connect(**config: Any) -> duckdb.DuckDBPyConnection:
+    connection = duckdb.connect(config={"autoinstall_known_extensions": False, **config})
+    connection.execute("SET enable_progress_bar = false")
+    return connection
+
+
+@contextlib.contextmanager
+def _background_connection() -> Iterator[duckdb.DuckDBPyConnection]:
+    with _one_at_a_time, connect(threads=1, temp_directory="") as connection:
+        yield connection
+
+
+def _staged_line(segment: str, span: SpanRecord, outcome: str, resource: bytes, payloads: bool) -> bytes:
+    fields = {
+        "segment": segment,
+        "position": span.position,
+        "trace_id": span.trace_id,
+        "span_id": span.span_id,
+        "parent_id": span.parent_id,
+        "name": span.name,
+        "start_ns": span.start_ns,
+        "end_ns": span.end_ns,
+        "outcome": outcome,
+        "message": span.message,
+        "payload_bytes": span.payload_bytes,
+    }
+    attributes = dump_header(span.attributes)
+    parts = b""
+    if keys.REWARD_PART_PREFIX.encode() in attributes:
+        parts = dump_header(reward_parts(span.attributes))
+    details = dump_header(
+        {"status": span.status, "events": span.events, "links": span.links, "span_kind": span.span_kind}
+        | {"library": span.library, "exported": span.exported}
+    )
+    content = (span.input, span.output) if payloads else (b"", b"")
+    return b"\t".join((orjson.dumps(fields), attributes, parts, details, resource, *content)) + b"\n"
+
+
+def reward_parts(attributes: dict[str, Any]) -> dict[str, Any]:
+    prefix = keys.REWARD_PART_PREFIX
+    return {key.removeprefix(prefix): value for key, value in attributes.items() if key.startswith(prefix)}
+
+
+class Staging:
+    """Raw spans in a scratch file that DuckDB reads as the compacted table."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._longest_line = 1 << 16
+        path.touch()
+
+    def add(self, segment: str, reader: RawReader, payloads: bool = True, open_outcome: str | None = None) -> None:
+        resource = dump_header(reader.resource)
+        with open(self.path, "ab", buffering=1 << 20) as file:
+            for span in reader.spans(include_open=open_outcome is not None):
+                outcome = open_outcome if span.end_ns is None and open_outcome else span.outcome
+                line = _staged_line(segment, span, outcome, resource, payloads)
+                self._longest_line = max(self._longest_line, len(line))
+                file.write(line)
+
+    def query(self) -> str:
+        columns = ", ".join(f"{name}: 'VARCHAR'" for name in ("fields", *_TEXT_COLUMNS))
+        promoted_types = literal(orjson.dumps(dict(_PROMOTED.values())).decode())
+        promoted = ", ".join(f'promoted."{key}" AS {name}' for name, (key, _) in _PROMOTED.items())
+        return f"""
+            SELECT fixed.*, {promoted}, {", ".join(_TEXT_COLUMNS)}
+            FROM (
+                SELECT json_transform(fields, {literal(orjson.dumps(_FIELDS).decode())}) AS fixed,
+                       json_transform(attributes, {promoted_types}) AS promoted, *
+                FROM read_csv({file_list([self.path])}, columns = {{{columns}}}, delim = '\t', quote = '', escape = '',
+                              header = false, auto_detect = false, new_line = '\\n', parallel = false,
+                              max_line_size = {self._longest_line + 16},
+                              buffer_size = {max(4 * self._longest_line, 4 << 20)})
+            )"""
+
+
+def _write(query: str, target: Path) -> None:
+    draft = scratch_path(target)
+    try:
+        with _background_connection() as connection:
+            connection.execute(f"COPY ({query}) TO {literal(draft)} ({_PARQUET_OPTIONS})")
+        # The source is about to go, so this file must be on the disk first.
+        with open(draft, "rb") as file:
+            os.fsync(file.fileno())
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def compact(host: HostDir, segment: Segment) -> None:
+    staging = Staging(scratch_path(segment.path))
+    try:
+        with RawReader(segment.path) as reader:
+            staging.add(segment.name, reader)
+        _write(staging.query(), host.compacted / f"{segment.name}.{reader.span_count}.parquet")
+    finally:
+        staging.path.unlink()
+    segment.path.unlink()
+
+
+def drop_payloads(segment: Segment) -> None:
+    mark = literal('"[payload given up: the run reached its disk limit]"')
+    replaced = ", ".join(f"CASE WHEN {name} IS NOT NULL THEN {mark} END AS {name}" for name in ("input", "output"))
+    source = f"read_parquet({file_list([segment.path])})"
+    _write(f"SELECT * REPLACE ({replaced}, 0::BIGINT AS payload_bytes) FROM {source}", segment.path)
+
+
+def _select(paths: Sequence[Path], columns: str, condition: str) -> list[Any]:
+    with _background_connection() as connection:
+        return connection.execute(
+            f"SELECT {columns} FROM read_parquet({file_list(paths)}) WHERE {condition}"
+        ).fetchall()
+
+
+def _load(path: Path, condition: str) -> list[SpanRecord]:
+    spans = []
+    for *head, attributes, resource, input, output, message, details, position in _select(
+        [path], _RECORD_COLUMNS, condition
+    ):
+        trace_id, span_id, parent_id, name, start_ns, end_ns = head
+        spans.append(
+            SpanRecord(
+                *(trace_id, span_id, parent_id, name, start_ns, end_ns),
+                attributes=restore_numbers(orjson.loads(attributes)),
+                resource=orjson.loads(resource),
+                input=input or b"",
+                output=output or b"",
+                message=message,
+                position=position,
+                **orjson.loads(details),
+            )
+        )
+    return sorted(spans, key=lambda span: span.position)
+
+
+def read_from(segment: Segment, position: int, max_bytes: int) -> list[SpanRecord]:
+    """The next spans in the order they ended: at least one, and about `max_bytes` of memory at most."""
+    last, total = position, 0
+    for at, size in sorted(_select([segment.path], "position, payload_bytes", f"position >= {position}")):
+        last, total = at, total + size + 3000
+        if total >= max_bytes:
+            break
+    return _load(segment.path, f"position BETWEEN {position} AND {last}")
+
+
+def _in_traces(trace_ids: set[str]) -> str:
+    return f"trace_id IN (SELECT unnest(string_split({literal(','.join(trace_ids))}, ',')))"
+
+
+def read_traces(segment: Segment, trace_ids: set[str]) -> list[SpanRecord]:
+    return _load(segment.path, _in_traces(trace_ids))
+
+
+def segments_holding(segments: Sequence[Segment], trace_ids: set[str]) -> set[str]:
+    paths = [segment.path for segment in segments]
+    return {name for (name,) in _select(paths, "DISTINCT segment", _in_traces(trace_ids))} if paths else set()

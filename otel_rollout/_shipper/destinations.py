@@ -1,0 +1,99 @@
+"""A destination is an exporter and the place it points at. Each has its own record of what was delivered."""
+
+import hashlib
+import importlib
+import importlib.metadata
+import importlib.util
+import json
+import os
+import re
+from dataclasses import asdict, dataclass
+
+from otel_rollout._identity import Launch
+from otel_rollout._journal.files import names_in, read_json, write_json
+from otel_rollout._journal.layout import HostDir
+from otel_rollout._payload.secrets import MASK, without_url_credentials
+from otel_rollout._settings import OTLP_ENDPOINT_VARIABLES, variable
+from otel_rollout._shipper.backend import Backend, ThirdParty
+
+_ENTRY_POINT_GROUP = "opentelemetry_traces_exporter"
+_BUILT_IN = {"otlp": "OtlpSpanExporter", "mlflow": "MlflowSpanExporter", "weave": "WeaveSpanExporter"}
+NOT_SHIPPED = ("none", "console")
+MLFLOW_URI = "MLFLOW_TRACKING_URI"
+ADDRESS_VARIABLES = {
+    "otlp": (*OTLP_ENDPOINT_VARIABLES, "OTEL_EXPORTER_OTLP_PROTOCOL", "OTEL_EXPORTER_OTLP_TRACES_PROTOCOL"),
+    "mlflow": (MLFLOW_URI, "MLFLOW_EXPERIMENT_NAME", "MLFLOW_EXPERIMENT_ID", "MLFLOW_WORKSPACE"),
+    "weave": ("WANDB_BASE_URL", "WF_TRACE_SERVER_URL", "WANDB_ENTITY", "WANDB_PROJECT"),
+}
+
+
+def address_variables(name: str) -> tuple[str, ...]:
+    return ADDRESS_VARIABLES.get(name, (f"OTEL_EXPORTER_{name.partition('_')[0].upper()}_ENDPOINT",))
+
+
+def problem_with(name: str) -> str | None:
+    """Why this exporter cannot run here, and the fix. Imports no backend."""
+    if name not in (*_BUILT_IN, *NOT_SHIPPED):
+        installed = importlib.metadata.entry_points(group=_ENTRY_POINT_GROUP).names
+        if name not in installed:
+            return f"unknown exporter {name!r}: use {', '.join(sorted({*_BUILT_IN, *NOT_SHIPPED, *installed}))}"
+    needs_package = name == "weave" or (name == "mlflow" and not variable(MLFLOW_URI).lower().startswith("http"))
+    if needs_package and importlib.util.find_spec(name) is None:
+        return f"the {name} exporter needs the {name} package: pip install {name}, or install the [{name}] extra"
+    return None
+
+
+def absolute_mlflow_uri(launch: Launch) -> str:
+    uri = variable(MLFLOW_URI) or launch.default_mlflow_uri
+    if match := re.fullmatch(r"sqlite:///([^/].*)", uri):
+        return "sqlite:///" + os.path.normpath(os.path.join(launch.cwd, os.path.expanduser(match[1])))
+    return uri
+
+
+@dataclass(frozen=True)
+class Destination:
+    name: str
+    # The variables that say where it points, less any credentials: this is stored in the run.
+    address: dict[str, str]
+    ratio: float = 1.0
+
+    @classmethod
+    def from_environment(cls, name: str, launch: Launch, ratio: float = 1.0) -> "Destination":
+        address = {key: variable(key) for key in address_variables(name) if variable(key)}
+        if name == "mlflow":
+            address[MLFLOW_URI] = absolute_mlflow_uri(launch)
+        return cls(name, {key: without_url_credentials(value).rstrip("/") for key, value in address.items()}, ratio)
+
+    @property
+    def key(self) -> str:
+        return f"{self.name}-{hashlib.sha256(json.dumps(self.address, sort_keys=True).encode()).hexdigest()[:8]}"
+
+    def __str__(self) -> str:
+        return f"{self.name} ({next(iter(self.address.values()))})" if self.address else self.name
+
+    def register(self, host: HostDir) -> None:
+        """Ask the host's shipper to deliver here."""
+        path = host.exporters / f"{self.name}.json"
+        if read_json(path) != asdict(self):
+            write_json(path, asdict(self))
+
+    def build(self, project: str) -> Backend:
+        """Exporters read the environment, so only the shipper and the command line may call this."""
+        for key in address_variables(self.name):
+            if key not in self.address:
+                os.environ.pop(key, None)
+            elif MASK not in self.address[key]:
+                os.environ[key] = self.address[key]
+            elif not variable(key):
+                raise LookupError(f"{key} holds credentials, so the run does not store it: set it again")
+        if self.name not in _BUILT_IN:
+            (entry_point, *_) = importlib.metadata.entry_points(group=_ENTRY_POINT_GROUP, name=self.name)
+            return ThirdParty(entry_point.load()())
+        exporter = getattr(importlib.import_module(f"otel_rollout_exporters.{self.name}"), _BUILT_IN[self.name])
+        backend: Backend = exporter()
+        backend._project = project
+        return backend
+
+
+def registered_destinations(host: HostDir) -> list[Destination]:
+    return [Destination(**found) for name in names_in(host.exporters) if (found := read_json(host.exporters / name))]
