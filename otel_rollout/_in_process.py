@@ -1,0 +1,85 @@
+"""Exporter objects given in code, which run in the training process behind the SDK's batch processor."""
+
+import threading
+import time
+from collections.abc import Sequence
+
+from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor
+from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, SpanExportResult
+
+from otel_rollout import _keys as keys
+from otel_rollout._guard import guarded, say
+from otel_rollout._journal.records import merge_text
+from otel_rollout._payload.encoder import JsonText
+from otel_rollout._tracing.token_text import DecodedText, Decoder
+
+_MAX_QUEUE = 65_536
+
+
+class _Counting(SpanExporter):
+    """The SDK's flush reports success whatever happened, so count what was really accepted."""
+
+    def __init__(self, exporter: SpanExporter) -> None:
+        self.exporter = exporter
+        self.accepted = 0
+
+    def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
+        result = self.exporter.export(spans)
+        if result is not SpanExportResult.FAILURE:
+            self.accepted += len(spans)
+        return result
+
+    def shutdown(self) -> None:
+        self.exporter.shutdown()
+
+
+def _with_text(span: ReadableSpan, text: DecodedText) -> ReadableSpan:
+    attributes = dict(span.attributes or {})
+    output = text.output if text.whole else merge_text(str(attributes.get(keys.OUTPUT, "")).encode(), text.output)
+    for key, payload in ((keys.INPUT, text.input), (keys.OUTPUT, output)):
+        if payload:
+            attributes[key] = JsonText(payload, "utf-8")
+    same = ("name", "context", "parent", "resource", "events", "links", "kind", "status", "start_time", "end_time")
+    return ReadableSpan(
+        **{name: getattr(span, name) for name in same},
+        attributes=attributes,
+        instrumentation_scope=span.instrumentation_scope,
+    )
+
+
+class InProcessExport(SpanProcessor):
+    def __init__(self, exporter: SpanExporter, decoder: Decoder) -> None:
+        self._counting = _Counting(exporter)
+        self._batches = BatchSpanProcessor(self._counting, max_queue_size=_MAX_QUEUE)
+        self._decoder = decoder
+        self._ended = 0
+        self._closed = False
+
+    def on_end(self, span: ReadableSpan) -> None:
+        with guarded:
+            if self._closed or not span.context.trace_flags.sampled:
+                return
+            self._ended += 1
+            if job := self._decoder.jobs.get(span.context.span_id):
+                job.listeners.append(lambda text: self._batches.on_end(_with_text(span, text)))
+            else:
+                self._batches.on_end(span)
+
+    def force_flush(self, timeout_millis: int = 30_000) -> bool:
+        ended = self._ended
+        # In a thread, because the SDK's flush ignores its timeout.
+        flushing = threading.Thread(target=self._batches.force_flush, daemon=True)
+        try:
+            flushing.start()
+            flushing.join(timeout_millis / 1000)
+        except RuntimeError:  # Python is exiting and starts no more threads
+            self._batches.force_flush()
+        return self._counting.accepted >= ended
+
+    def close(self, deadline: float) -> None:
+        self._closed = True
+        if self.force_flush(int(max(deadline - time.monotonic(), 0) * 1000)):
+            self._batches.shutdown()
+        else:
+            name = type(self._counting.exporter).__name__
+            say(f"{name} did not accept {self._ended - self._counting.accepted} spans, which stay in the journal")

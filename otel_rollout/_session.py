@@ -1,0 +1,213 @@
+"""Tracing, switched on: the provider, the run, and the ways out to the exporters."""
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from opentelemetry import trace
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import ConsoleSpanExporter, SpanExporter
+
+from otel_rollout import _keys as keys
+from otel_rollout._guard import warn_once_per_job
+from otel_rollout._identity import Launch, inherited_launch, new_launch
+from otel_rollout._in_process import InProcessExport
+from otel_rollout._journal.layout import RunDir
+from otel_rollout._journal.processor import JournalProcessor
+from otel_rollout._payload.encoder import Encoder
+from otel_rollout._payload.secrets import MASK
+from otel_rollout._providers import application_provider, exports_by_environment, own_provider
+from otel_rollout._recorder import Recorder
+from otel_rollout._recording import Recording
+from otel_rollout._settings import VARIABLES, as_text, read_settings
+from otel_rollout._shipper.destinations import NOT_SHIPPED, Destination, problem_with
+from otel_rollout._shipper.waiting import flush_host, wait_at_exit
+
+
+@dataclass
+class Setup:
+    """What code, not the environment, asked for."""
+
+    arguments: Mapping[str, object] = field(default_factory=dict)
+    exporter_objects: Sequence[SpanExporter] = ()
+    provider: TracerProvider | None = None
+    tokenizer: Any = None
+    mask: Callable[[Any], Any] | None = None
+    default_mlflow_uri: str | None = None
+    # Off for otel_rollout.testing, which only reads the journal back.
+    ships: bool = True
+
+
+class Session(Recorder):
+    def __init__(self, setup: Setup) -> None:
+        settings = read_settings(setup.arguments)
+        if setup.provider and exports_by_environment(setup.provider) and "exporters" not in setup.arguments:
+            settings = replace(settings, exporters=())
+        self.setup = setup
+        self.settings = settings
+        self.ships = setup.ships
+        self.closed = False
+        self.project_name: str | None = None
+        self._lock = threading.RLock()
+        self._launch: Launch | None = None
+        self._replaced_variables: dict[str, str | None] = {}
+        self._recordings: dict[str | None, Recording] = {}
+        self._exporter_names: list[str] = []
+        self._has_unusable_exporter = False
+        self._added_mlflow_uri: str | None = None
+
+        # Exporters in this process read the run id from the resource; the journal adds it for the others.
+        needs_run_id = setup.exporter_objects or "console" in settings.exporters
+        run_id = self.claim_run().run_id if needs_run_id else None
+        self.provider = setup.provider or own_provider(settings.project_name or keys.LIBRARY, run_id)
+        super().__init__(self.provider.get_tracer(keys.LIBRARY), settings)
+        self.adjust(setup)
+        self.add_exporters(settings.exporters)
+        self._journals = [JournalProcessor(self)]
+        objects = [*setup.exporter_objects, *([ConsoleSpanExporter()] if "console" in settings.exporters else [])]
+        self._in_process = [InProcessExport(exporter, self.decoder) for exporter in objects]
+        for processor in (*self._journals, *self._in_process):
+            self.provider.add_span_processor(processor)
+        self._watched_provider: object = self.provider
+        if settings.global_provider and application_provider() is None:
+            trace.set_tracer_provider(self.provider)
+
+    def adjust(self, setup: Setup) -> None:
+        """Apply the settings that may change in the middle of a run."""
+        self.setup = setup
+        self.settings = settings = replace(read_settings(setup.arguments), exporters=self.settings.exporters)
+        self.encoder = Encoder(settings.max_payload_bytes, settings.mask_keys, setup.mask)
+        self.tokenizer = setup.tokenizer
+        self.set_low_disk(False)
+        self.project_name = settings.project_name or self.project_name
+        service_name = str(self.provider.resource.attributes.get(keys.SERVICE_NAME, keys.LIBRARY))
+        experiment_name = settings.experiment_name or self.base_attributes.get(keys.EXPERIMENT, service_name)
+        self.base_attributes = {keys.EXPERIMENT: experiment_name}
+        if self._launch:
+            self._hand_down(self._launch)
+
+    def set_low_disk(self, low: bool) -> None:
+        self.captures = self.settings.capture_content and not low
+        self.decodes = self.captures and self.settings.token2text
+
+    def suggest_names(self, project_name: str | None, experiment_name: str | None) -> None:
+        """The framework's names, which the user's own settings beat."""
+        if experiment_name and not self.settings.experiment_name:
+            self.base_attributes = {keys.EXPERIMENT: str(experiment_name)}
+        if project_name and not self.project_name:
+            self.project_name = str(project_name)
+            for recording in list(self._recordings.values()):
+                recording.name_project()
+
+    def add_exporters(self, names: Sequence[str], default_mlflow_uri: str | None = None) -> None:
+        if default_mlflow_uri and "mlflow" not in self._exporter_names:
+            self._added_mlflow_uri = default_mlflow_uri
+        for name in names:
+            if problem := problem_with(name):
+                self._has_unusable_exporter = True
+                warn_once_per_job(f"{VARIABLES['exporters']}: {problem}. The rest goes on, and the journal keeps all")
+            elif name not in (*NOT_SHIPPED, *self._exporter_names):
+                self._exporter_names.append(name)
+        for recording in list(self._recordings.values()):
+            for destination in self.destinations() if recording.writer else ():
+                destination.register(recording.host)
+
+    def destinations(self) -> list[Destination]:
+        launch, ratio = self.claim_run(), self.settings.export_ratio
+        launch = replace(launch, default_mlflow_uri=self._added_mlflow_uri or launch.default_mlflow_uri)
+        return [Destination.from_environment(name, launch, ratio) for name in self._exporter_names]
+
+    def resource_attributes(self) -> dict[str, Any]:
+        hides = self.encoder.secrets.hides
+        return {key: MASK if hides(key, value) else value for key, value in self.provider.resource.attributes.items()}
+
+    def claim_run(self) -> Launch:
+        """Settle which run this is, and hand it down to the processes that this one will start."""
+        with self._lock:
+            if self._launch is None:
+                settings = self.settings
+                self._launch = inherited_launch(settings) or new_launch(settings, self.setup.default_mlflow_uri)
+                self._launch = replace(self._launch, directory=str(self._launch.directory_here(settings)))
+                self._hand_down(self._launch)
+            return self._launch
+
+    def _hand_down(self, launch: Launch) -> None:
+        from_code = {VARIABLES[name]: as_text(value) for name, value in self.setup.arguments.items()}
+        for name, value in (from_code | launch.variables()).items():
+            self._replaced_variables.setdefault(name, os.environ.get(name))
+            os.environ[name] = value
+
+    @property
+    def run_id(self) -> str:
+        return self.claim_run().run_id
+
+    def recording(self, run_id: str | None = None) -> Recording:
+        """This run's, or that of an earlier run whose rollouts are being annotated."""
+        if found := self._recordings.get(run_id):
+            return found
+        with self._lock:
+            launch = self.claim_run()
+            run = RunDir(launch.directory_here(replace(self.settings, directory=None)) / (run_id or launch.run_id))
+            found = self._recordings.setdefault(run.run_id, Recording(self, run))
+            return self._recordings.setdefault(run_id, found)
+
+    def before_rollout(self) -> None:
+        provider = application_provider()
+        if provider is not self._watched_provider and provider is not self.provider and provider is not None:
+            with self._lock:
+                if provider is not self._watched_provider and isinstance(provider, TracerProvider):
+                    self._journals.append(JournalProcessor(self, exported=False, rollouts_only=True))
+                    provider.add_span_processor(self._journals[-1])
+                self._watched_provider = provider
+
+    def after_fork(self) -> None:
+        self._lock = threading.RLock()
+        self._recordings = {}
+        self.decoder.reset()
+        for journal in self._journals:
+            journal.started = {}
+
+    def _open_recordings(self) -> list[Recording]:
+        """Also the run's own when only child processes wrote to it."""
+        if self._launch:
+            self.recording()
+        return list(dict.fromkeys(self._recordings.values()))
+
+    def flush(self, timeout_s: float) -> bool:
+        deadline = time.monotonic() + timeout_s
+        self.decoder.drain(deadline)
+        results = [not self._has_unusable_exporter]
+        for export in self._in_process:
+            results.append(export.force_flush(int(max(deadline - time.monotonic(), 0) * 1000)))
+        if self.setup.provider:
+            results.append(self.provider.force_flush(int(max(deadline - time.monotonic(), 0) * 1000)))
+        for recording in self._open_recordings():
+            results.append(not recording.dropped)
+            if self.ships and recording.host.journal.is_dir():
+                results += [flush_host(recording.host, deadline), not recording.host.dropped_spans()]
+        return all(results)
+
+    def finish(self, wait: bool) -> None:
+        """Close this process's files. A later span opens new ones."""
+        timeout_s = self.settings.exit_timeout_s
+        deadline = time.monotonic() + timeout_s
+        self.decoder.drain(time.monotonic() + min(max(timeout_s, 1), 10))
+        for export in self._in_process:
+            export.close(max(deadline, time.monotonic() + 1))
+        self._in_process = []
+        for recording in self._open_recordings():
+            recording.close()
+            if self.ships and recording.host.journal.is_dir() and (wait or self.claim_run().is_ours):
+                with contextlib.suppress(FileNotFoundError):  # the user removed the run
+                    wait_at_exit(recording.host, deadline - time.monotonic())
+
+    def restore_environment(self) -> None:
+        for name, value in self._replaced_variables.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value

@@ -1,0 +1,1 @@
+"""Making spans: ops, rollouts, steps, rewards."""

@@ -1,0 +1,143 @@
+"""One traced call of an op."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from opentelemetry.context import get_current
+
+from otel_rollout import _keys as keys
+from otel_rollout import _runtime
+from otel_rollout._guard import guarded
+from otel_rollout._payload.encoder import JsonText
+from otel_rollout._payload.walk import clean_text
+from otel_rollout._recorder import Recorder, State
+from otel_rollout._tracing import tokens
+from otel_rollout._tracing.arguments import Binder
+from otel_rollout._tracing.conversation import Conversation
+from otel_rollout._tracing.scope import scope_in
+from otel_rollout._tracing.spans import NOTHING, OpenSpan, start_with
+from otel_rollout._tracing.token_text import DecodedText, Job, TextCache
+from otel_rollout._tracing.values import field_of
+
+KINDS = ("op", "llm", "tool", "reward")
+_PLAIN_TYPES = (str, int, float, bool, list, tuple, type(None))
+
+
+class Op:
+    """What is known of an op before any call. It is pickled along with functions that Ray sends by value."""
+
+    def __init__(self, function: Callable[..., Any], name: str | None, kind: str, ignore: Iterable[str]) -> None:
+        self.name = clean_text(name or getattr(function, "__qualname__", type(function).__qualname__))
+        self.kind = kind
+        self.ignore = tuple(ignore)
+        self.binder = Binder(function)
+        self.attributes = {keys.KIND: kind}
+        if kind == "llm":
+            self.attributes[keys.OPERATION] = "chat"
+        elif kind == "tool":
+            tool_name = self.name if name else self.name.rpartition("<locals>.")[2]
+            self.attributes |= {keys.OPERATION: "execute_tool", keys.TOOL_NAME: tool_name}
+
+    def start(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Call | None":
+        with guarded:
+            recorder = State.recorder or _runtime.recorder()
+            context = get_current()
+            scope = scope_in(context)
+            if recorder is None or scope.muted:
+                return None
+            owner, inputs = self.binder.bind(args, kwargs)
+            call = Call(self, recorder, owner, scope.rollout._conversation if scope.rollout else None)
+            call.span = start_with(recorder, context, scope, self.name, call.read_inputs(inputs))
+            return call
+        return None
+
+
+class Call:
+    __slots__ = ("_chat_input", "_conversation", "_drifted", "_limit", "_op", "_owner", "_prompt", "_recorder", "span")
+    span: OpenSpan
+
+    def __init__(self, op: Op, recorder: Recorder, owner: Any, conversation: Conversation | None) -> None:
+        self._op = op
+        self._recorder = recorder
+        self._owner = owner
+        self._conversation = conversation
+        self._prompt: list[int] | None = None
+        self._chat_input: JsonText | None = None
+        self._limit: int | None = None
+        self._drifted = False
+
+    def read_inputs(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        op, conversation, attributes = self._op, self._conversation, self._op.attributes.copy()
+        for name in op.ignore:
+            inputs.pop(name, None)
+        extra = inputs.get(op.binder.extra)
+        if extra:
+            for name in op.ignore:
+                extra.pop(name, None)
+        named = {**extra, **inputs} if extra else inputs
+        if op.kind == "llm":
+            self._limit = tokens.requested_limit(named)
+        if "prompt_ids" in named:
+            self._prompt = tokens.token_list(named["prompt_ids"])
+            if conversation and self._prompt and (position := conversation.drift(op.name, self._prompt)) is not None:
+                attributes[keys.DRIFT_POSITION], self._drifted = position, True  # type: ignore[assignment]
+        if self._recorder.captures:
+            text = attributes[keys.INPUT] = self._recorder.encoder.encode(inputs)
+            if conversation:
+                conversation.first_input = conversation.first_input or text
+                if "messages" in inputs or "raw_prompt" in inputs:
+                    self._chat_input = text
+                    conversation.first_chat_input = conversation.first_chat_input or text
+        return attributes
+
+    def finish(self, output: Any = NOTHING, error: BaseException | None = None) -> None:
+        job = None
+        if self.span.recorder:
+            with guarded:
+                job = self._read_output(output)
+        self.span.end(error)
+        if job:
+            self._recorder.decoder.submit(job)
+
+    def _read_output(self, output: Any) -> Job | None:
+        kind, conversation = self._op.kind, self._conversation
+        text = None if output is NOTHING else self.span.set_output(output)
+        if conversation and text and kind != "reward":
+            conversation.last_output = text
+            if kind == "llm" and self._chat_input:
+                conversation.last_chat_turn = (self._chat_input, text)
+        if output is NOTHING or type(output) in _PLAIN_TYPES or isinstance(output, JsonText):
+            output = {}
+        tokenizer = self._tokenizer()
+        if self._prompt is None and tokenizer is None and kind != "llm":
+            return None
+
+        generated = tokens.generated_ids(output)
+        prompt = tokens.token_list(field_of(output, "prompt_ids")) or self._prompt
+        if kind == "llm":
+            self.span.set(tokens.turn_attributes(output, prompt, generated, self._limit))
+        ids = (prompt or []) + (generated or [])
+        if conversation and self._prompt and generated is not None:
+            conversation.add_turn(self._op.name, ids, len(ids) - len(generated), self._drifted)
+        if tokenizer is None or (prompt is None and generated is None):
+            return None
+
+        wanted = {"prompt_text": prompt and (0, len(prompt))}
+        wanted["response_text"] = None if generated is None else (len(ids) - len(generated), len(ids))
+        ranges = {name: part for name, part in wanted.items() if part and field_of(output, name) is None}
+        cache = conversation.cache_for(tokenizer) if conversation and prompt else TextCache(tokenizer)
+        encoder = self._recorder.encoder
+
+        def decode() -> DecodedText:
+            return tokens.added_text(encoder, text, {name: cache.text(ids, *part) for name, part in ranges.items()})
+
+        return self._recorder.decoder.promise(self.span.span.get_span_context().span_id, len(ids), decode)
+
+    def _tokenizer(self) -> Any:
+        if not self._recorder.decodes:
+            return None
+        owned = None if self._owner is None else field_of(self._owner, "tokenizer")
+        if hasattr(owned, "decode"):
+            return owned
+        frameworks = self._conversation.tokenizer if self._conversation else None
+        return self._recorder.tokenizer if frameworks is None else frameworks

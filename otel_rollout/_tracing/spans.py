@@ -1,0 +1,185 @@
+"""Starting and ending our spans. Nothing here raises into the caller."""
+
+import asyncio
+import concurrent.futures
+import traceback
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from types import TracebackType
+from typing import Any
+
+from opentelemetry.context import Context, attach, get_current
+from opentelemetry.trace import INVALID_SPAN, Link, Span, SpanContext, Status, StatusCode
+from opentelemetry.trace.propagation import _SPAN_KEY
+
+from otel_rollout import _keys as keys
+from otel_rollout import _runtime
+from otel_rollout._guard import guarded
+from otel_rollout._payload.encoder import CutJsonText, JsonText
+from otel_rollout._payload.walk import clean_text
+from otel_rollout._recorder import Recorder
+from otel_rollout._tracing.scope import SCOPE_KEY, Scope, leave, scope_in
+
+NOTHING: Any = object()
+_CANCELLATIONS = (asyncio.CancelledError, concurrent.futures.CancelledError, KeyboardInterrupt, GeneratorExit)
+_ANCHOR_KINDS = ("step", "action", "trial")
+_MAX_MESSAGE = 4000
+_MAX_STACKTRACE = 16_000
+
+
+class OpenSpan:
+    """A started span. As a context manager it is current inside the block and ends with it."""
+
+    __slots__ = ("_token", "context", "failed", "recorder", "span")
+
+    def __init__(self, span: Span = INVALID_SPAN, recorder: Recorder | None = None, context: Context | None = None):
+        self.span = span
+        # None when the span records nothing, or has ended.
+        self.recorder = recorder
+        self.context = context
+        self.failed = False
+        self._token: Any = None
+
+    def __enter__(self) -> "OpenSpan":
+        if self.context is not None:
+            self._token = attach(self.context)
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
+        self.detach()
+        self.end(error)
+
+    def detach(self) -> None:
+        if self._token is not None:
+            leave(self._token)
+            self._token = None
+
+    def set(self, attributes: Mapping[str, Any]) -> None:
+        if self.recorder:
+            with guarded:
+                for key, value in attributes.items():
+                    if value is not None:
+                        self.span.set_attribute(key, value)
+
+    def set_payload(self, key: str, value: Any) -> JsonText | None:
+        if self.recorder and self.recorder.captures:
+            with guarded:
+                text = value if isinstance(value, JsonText) else self.recorder.encoder.encode(value)
+                self.span.set_attribute(key, text)
+                if type(text) is CutJsonText:
+                    self.span.set_attribute(keys.CUT, True)
+                return text
+        return None
+
+    def set_output(self, value: Any) -> JsonText | None:
+        return self.set_payload(keys.OUTPUT, value)
+
+    def add_event(self, name: str, attributes: Mapping[str, Any], content: Mapping[str, Any]) -> None:
+        """`content` is recorded like a payload: as JSON text, masked, and only where content is captured."""
+        if self.recorder:
+            with guarded:
+                encode = self.recorder.encoder.encode
+                encoded = {key: str(encode(value)) for key, value in content.items() if self.recorder.captures}
+                self.span.add_event(name, {**attributes, **encoded})
+
+    def fail(self, error_type: str, message: str, outcome: str = "error") -> None:
+        """Mark the span as failed although no exception leaves it. The first cause stays."""
+        if self.recorder and not self.failed:
+            with guarded:
+                self.failed = True
+                self.span.set_attributes({keys.OUTCOME: outcome, keys.ERROR_TYPE: error_type})
+                shown = self._safe_text(message[:_MAX_MESSAGE])
+                self.span.set_status(Status(StatusCode.ERROR, f"{error_type}: {shown}" if shown else error_type))
+
+    def _safe_text(self, text: str) -> str:
+        # Error texts quote prompts and credentials as readily as payloads do.
+        if self.recorder is None or not self.recorder.settings.capture_content:
+            return ""
+        return self.recorder.encoder.secrets.mask_assignments(clean_text(text))
+
+    def record_error(self, error: BaseException) -> None:
+        if not self.recorder or self.failed or (isinstance(error, SystemExit) and not error.code):
+            return
+        with guarded:
+            name = type(error).__qualname__
+            try:
+                message = str(error)[:_MAX_MESSAGE]
+            except Exception:
+                message = "<unprintable>"
+            if isinstance(error, _CANCELLATIONS):
+                self.fail(name, message, "cancelled")
+                return
+            self.fail(name, message)
+            stacktrace = "".join(traceback.format_exception(error))[-_MAX_STACKTRACE:]
+            details = {"message": self._safe_text(message), "stacktrace": self._safe_text(stacktrace), "type": name}
+            self.span.add_event("exception", {f"exception.{key}": value for key, value in details.items()})
+
+    def end(self, error: BaseException | None = None, end_ns: int | None = None) -> None:
+        if self.recorder is None:
+            return
+        if error is not None:
+            self.record_error(error)
+        self.recorder = None
+        with guarded:
+            if not self.failed:
+                status = getattr(self.span, "status", None)  # the user may have set it through the OTel API
+                self.span.set_attribute(keys.OUTCOME, "ok" if status is None or status.is_ok else "error")
+            self.span.end(end_ns)
+
+
+def start_with(
+    recorder: Recorder,
+    context: Context,
+    scope: Scope,
+    name: str,
+    attributes: dict[str, Any],
+    links: Sequence[Link] = (),
+    start_ns: int | None = None,
+) -> OpenSpan:
+    """The hot path: the caller has the recorder and the scope, guards the call, and gives up `attributes`."""
+    attributes = {**recorder.base_attributes, **scope.attributes, **attributes}
+    if type(attributes.get(keys.INPUT)) is CutJsonText:
+        attributes[keys.CUT] = True
+    span = recorder.tracer.start_span(name, context, attributes=attributes, links=links, start_time=start_ns)
+    inner = Context({**context, _SPAN_KEY: span, SCOPE_KEY: scope})
+    return OpenSpan(span, recorder if span.is_recording() else None, inner)
+
+
+def as_new_trace(context: Context, scope: Scope) -> tuple[Context, list[Link]]:
+    links = [Link(anchor, {keys.KIND: kind}) for kind, anchor in scope.anchors.items()]
+    return Context({**context, _SPAN_KEY: INVALID_SPAN, SCOPE_KEY: scope}), links
+
+
+def start_span(
+    name: str,
+    kind: str,
+    *,
+    input: Any = NOTHING,
+    attributes: Mapping[str, Any] | None = None,
+    inherited: Mapping[str, Any] | None = None,
+    context: Context | None = None,
+    new_trace: bool = False,
+    link: SpanContext | None = None,
+    start_ns: int | None = None,
+) -> OpenSpan:
+    """`inherited` attributes are also stamped on every span made inside this one."""
+    with guarded:
+        recorder = _runtime.recorder()
+        context = get_current() if context is None else context
+        scope = scope_in(context)
+        if recorder is None or scope.muted:
+            return OpenSpan()
+        scope = replace(scope, attributes={**scope.attributes, **(inherited or {})})
+        links: list[Link] = []
+        if new_trace:
+            context, links = as_new_trace(context, scope)
+        own = {key: value for key, value in (attributes or {}).items() if value is not None} | {keys.KIND: kind}
+        if input is not NOTHING and recorder.captures:
+            own[keys.INPUT] = recorder.encoder.encode(input)
+        started = start_with(
+            recorder, context, scope, clean_text(str(name)), own, links + ([Link(link)] if link else []), start_ns
+        )
+        if kind in _ANCHOR_KINDS and started.recorder:
+            scope.anchors = {**scope.anchors, kind: started.span.get_span_context()}
+        return started
+    return OpenSpan()

@@ -1,0 +1,89 @@
+"""Training steps, their phases and their metrics."""
+
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from opentelemetry.context import Context
+
+from otel_rollout import _keys as keys
+from otel_rollout._guard import guarded
+from otel_rollout._recorder import State
+from otel_rollout._settings import variable
+from otel_rollout._tracing.scope import Scope, scope_in, with_scope
+from otel_rollout._tracing.spans import OpenSpan, start_span
+from otel_rollout._tracing.values import as_number, attribute_value
+
+_ROLLOUT_ATTRIBUTES = (keys.SAMPLE_INDEX, keys.ROLLOUT_N, keys.VALIDATE, keys.GROUP_ID)
+
+
+@contextmanager
+def training_step(step: int) -> Iterator[None]:
+    """One training step, as its own trace. Ops, actions and rollouts inside inherit the step."""
+    with start_step(step):
+        yield
+
+
+@contextmanager
+def phase(name: str) -> Iterator[None]:
+    """A timed part of a step, such as "gen" or "update_actor"."""
+    with start_span(name, "phase"):
+        yield
+
+
+def active_mlflow_run(scope: Scope) -> str | None:
+    fluent = sys.modules.get("mlflow.tracking.fluent")
+    run = fluent.active_run() if fluent and hasattr(fluent, "active_run") else None
+    return str(run.info.run_id) if run else scope.mlflow_run_id or State.mlflow_run_id
+
+
+def start_step(step: Any) -> OpenSpan:
+    with guarded:
+        outer = scope_in()
+        attributes = {key: value for key, value in outer.attributes.items() if key not in _ROLLOUT_ATTRIBUTES}
+        anchors = {kind: anchor for kind, anchor in outer.anchors.items() if kind != "step"}
+        run_id = active_mlflow_run(outer)
+        scope = replace(outer, attributes=attributes, rollout=None, anchors=anchors, mlflow_run_id=run_id)
+        return start_span(
+            "training_step",
+            "step",
+            attributes={keys.MLFLOW_RUN_ID: run_id},
+            inherited={} if step is None else {keys.STEP: attribute_value(step)},
+            context=with_scope(scope),
+            new_trace=True,
+        )
+    return OpenSpan()
+
+
+def numeric_metrics(metrics: Mapping[Any, Any], wait_for_device: bool = False, prefix: str = "") -> dict[str, float]:
+    """The numbers, under flat names. Reading a tensor on a GPU stalls the device, so only trackers do it."""
+    flat: dict[str, float | None] = {}
+    for name, value in metrics.items():
+        if isinstance(value, Mapping) and prefix.count("/") < 8:
+            flat |= numeric_metrics(value, wait_for_device, f"{prefix}{name}/")
+        elif not isinstance(value, str) and (wait_for_device or getattr(value, "is_cpu", True)):
+            flat[f"{prefix}{name}"] = as_number(value)
+    return {name: number for name, number in flat.items() if number is not None}
+
+
+def record_metrics(
+    metrics: Mapping[Any, Any],
+    step: Any,
+    *,
+    rank: int | None = None,
+    context: Context | None = None,
+    at_ns: int | None = None,
+) -> None:
+    with guarded:
+        at_ns = at_ns or time.time_ns()
+        if rank is None and variable("RANK").isdigit():
+            rank = int(variable("RANK"))
+        attributes = {keys.STEP: None if step is None else attribute_value(step), keys.RANK: rank}
+        span = start_span("metrics", "metrics", attributes=attributes, context=context, start_ns=at_ns)
+        if span.recorder:
+            with guarded:
+                span.set({keys.METRICS: str(span.recorder.encoder.encode_unmasked(numeric_metrics(metrics)))})
+        span.end(end_ns=at_ns)
