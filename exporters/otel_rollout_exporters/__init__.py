@@ -1,0 +1,1 @@
+"""SpanExporters for OTLP, MLflow and Weave."""

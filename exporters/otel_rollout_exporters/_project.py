@@ -1,0 +1,16 @@
+"""The project name for an exporter that runs inside an application, with no shipper to name it."""
+
+from otel_rollout import _keys as keys
+from otel_rollout._journal.records import SpanRecord
+from otel_rollout._recorder import State
+from otel_rollout._settings import read_settings
+
+
+def project_for(span: SpanRecord | None) -> str:
+    """The same as our shipper uses, so that a rollout's spans from both meet in one trace."""
+    session = State.recorder
+    named = getattr(session, "project_name", None) or read_settings().project_name
+    if not named and span:
+        provider = getattr(session, "provider", None)
+        named = (provider.resource.attributes if provider else span.resource).get(keys.SERVICE_NAME)
+    return str(named or keys.LIBRARY)

@@ -1,0 +1,86 @@
+"""One translation, and two ways to get it into MLflow."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from otel_rollout import _keys as keys
+from otel_rollout._journal.records import SpanRecord
+from otel_rollout._settings import variable
+from otel_rollout._shipper.backend import Backend, Refused, Rejected, Unavailable, describe
+from otel_rollout_exporters._feedback import feedback_in
+from otel_rollout_exporters._project import project_for
+from otel_rollout_exporters.mlflow._store import Store, assessment_id
+from otel_rollout_exporters.mlflow._translate import translate
+
+_TRACES_PER_CALL = 100
+
+
+class MlflowSpanExporter(Backend):
+    """Makes each trace an MLflow trace, with verl's tags and with rewards as feedback.
+
+    The constructor does no I/O and imports no MLflow. `tracking_uri` defaults to MLFLOW_TRACKING_URI, else
+    sqlite:///mlflow.db. `experiment_name` defaults to MLFLOW_EXPERIMENT_NAME or _ID, else the project's name.
+    """
+
+    def __init__(self, tracking_uri: str | None = None, experiment_name: str | None = None) -> None:
+        self._uri = (tracking_uri or variable("MLFLOW_TRACKING_URI") or "sqlite:///mlflow.db").rstrip("/")
+        self._experiment_name = experiment_name or variable("MLFLOW_EXPERIMENT_NAME")
+        self._experiment_id = "" if self._experiment_name else variable("MLFLOW_EXPERIMENT_ID")
+        self._opened: Store | None = None
+
+    @property
+    def _store(self) -> Store:
+        if self._opened is None:
+            from otel_rollout_exporters.mlflow._database import Database
+            from otel_rollout_exporters.mlflow._server import Server
+
+            self._opened = Server(self._uri) if self._uri.lower().startswith("http") else Database(self._uri)
+        return self._opened
+
+    def _check(self) -> None:
+        if self._experiment_id:
+            self._store.check_experiment(self._experiment_id)
+        else:
+            self._store.check_access()
+
+    def _send(self, spans: Sequence[SpanRecord]) -> Rejected:
+        try:
+            if not self._experiment_id:
+                name = self._experiment_name or self._project or project_for(spans[0])
+                self._experiment_id = self._store.find_or_create_experiment(name)
+            # Every time: MLflow takes spans for a deleted experiment, where nobody would see them.
+            self._check()
+        except Refused as error:
+            raise Unavailable(f"cannot open the experiment: {error}") from None
+        self._link_template = (
+            f"{self._store.ui_url}/#/experiments/{self._experiment_id}/traces?selectedEvaluationId=tr-{{trace_id}}"
+        )
+        self._store.log_spans(self._experiment_id, [translate(span) for span in spans])
+        self._put_feedback(spans)
+        self._link_to_runs(spans)
+        return Rejected()
+
+    def _put_feedback(self, spans: Sequence[SpanRecord]) -> None:
+        wanted = feedback_in(spans)
+        trace_ids = list({f"tr-{feedback.trace_id}" for feedback in wanted})
+        stamps: dict[str, int] = {}
+        for begin in range(0, len(trace_ids), _TRACES_PER_CALL):
+            stamps |= self._store.stored_stamps(trace_ids[begin : begin + _TRACES_PER_CALL])
+        for feedback in wanted:
+            stored = stamps.get(assessment_id(feedback))
+            if stored is None or stored < feedback.stamp_ns:
+                self._store.put_feedback(feedback, exists=stored is not None)
+
+    def _link_to_runs(self, spans: Sequence[SpanRecord]) -> None:
+        traces_by_run = defaultdict(list)
+        for span in spans:
+            if span.parent_id is None and (
+                run_id := span.attributes.get(keys.MLFLOW_RUN_ID, variable("MLFLOW_RUN_ID"))
+            ):
+                traces_by_run[run_id].append(f"tr-{span.trace_id}")
+        for run_id, trace_ids in traces_by_run.items():
+            try:
+                for begin in range(0, len(trace_ids), _TRACES_PER_CALL):
+                    self._store.link_to_run(trace_ids[begin : begin + _TRACES_PER_CALL], run_id)
+            except Exception as error:  # the run may be in another store; the traces themselves are in
+                self._tell(f"traces could not be linked to the MLflow run {run_id}: {describe(error)}")

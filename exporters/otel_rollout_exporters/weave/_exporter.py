@@ -1,0 +1,149 @@
+"""Posts finished calls to Weave's calls API. Its OTLP route would lose inputs, scalar outputs and the case of names."""
+
+import uuid
+from collections.abc import Sequence
+from typing import Any
+from urllib.parse import quote
+
+import orjson
+
+from otel_rollout._journal.records import SpanRecord
+from otel_rollout._settings import variable
+from otel_rollout._shipper.backend import Backend, Refused, Rejected, Unavailable, describe
+from otel_rollout_exporters._feedback import Feedback, feedback_in
+from otel_rollout_exporters._http import Http, in_batches
+from otel_rollout_exporters._project import project_for
+from otel_rollout_exporters.weave._translate import as_text, call_json, op_id
+
+_MAX_REQUEST_BYTES = 8 << 20
+_MAX_FEEDBACK_TEXT = 500
+_CREDENTIALS_HINT = "WANDB_API_KEY, or run `wandb login`"
+_OP_SOURCE = b"# A span recorded by otel_rollout; its source code is not captured.\n"
+
+
+def _feedback_id(feedback: Feedback) -> str:
+    """The same for each resend, and ordered by time, so that ids alone tell which value is the latest."""
+    return str(uuid.UUID(f"{feedback.stamp_ns:016x}{feedback.digest[:16]}"))
+
+
+class WeaveSpanExporter(Backend):
+    """Makes each span a Weave call, and rewards feedback. It never calls `weave.init`.
+
+    The constructor does no I/O and imports no Weave. `project` is "project" or "entity/project"; it defaults to
+    WANDB_PROJECT, else the project's name.
+    """
+
+    def __init__(self, project: str | None = None) -> None:
+        self._wanted_project = project or variable("WANDB_PROJECT")
+        self._project_id = ""
+        self._op_refs: dict[str, str] = {}
+        self._source_digest = ""
+        self._opened: Http | None = None
+
+    @property
+    def _http(self) -> Http:
+        if self._opened is None:
+            try:
+                from weave.trace import env
+                from weave.wandb_interface.context import get_wandb_auth_context
+            except ImportError as error:
+                raise Unavailable(f"it needs a current weave: pip install -U weave ({error})") from None
+            if (credentials := get_wandb_auth_context()) is None:
+                raise Unavailable(f"no W&B credentials were found; set {_CREDENTIALS_HINT}")
+            self._opened = Http(env.weave_trace_server_url().rstrip("/"), 60, _CREDENTIALS_HINT, "WANDB_BASE_URL")
+            self._opened.session.auth = credentials.requests_auth()
+        return self._opened
+
+    def _post(self, path: str, body: Any) -> Any:
+        data = body if isinstance(body, bytes) else orjson.dumps(body)
+        return self._http.call("POST", path, data=data, headers={"Content-Type": "application/json"}).json()
+
+    def _check(self) -> None:
+        try:
+            if self._project_id:
+                self._post_calls([])
+                return
+            self._http.call("GET", "/server_info")
+            from weave.compat import wandb
+
+            if wandb.Api().default_entity_name() is None:
+                raise Unavailable(f"W&B does not know these credentials; check {_CREDENTIALS_HINT}")
+        except Unavailable:
+            raise
+        except Exception as error:
+            raise Unavailable(f"{describe(error)}; check WANDB_BASE_URL and {_CREDENTIALS_HINT}") from None
+
+    def _open_project(self, name: str) -> None:
+        self._http.call("GET", "/server_info")  # fails at once where the weave package would retry for minutes
+        from weave.trace import urls
+        from weave.trace.weave_init import get_entity_project_from_project_name
+        from weave.wandb_interface.project_creator import ensure_project_exists
+
+        try:
+            entity, project = get_entity_project_from_project_name(name)
+            project = ensure_project_exists(entity, project)["project_name"]
+        except Exception as error:
+            raise Unavailable(
+                f"cannot open the project {name!r} ({describe(error)}); check WANDB_ENTITY and {_CREDENTIALS_HINT}"
+            ) from None
+        self._project_id = f"{entity}/{project}"
+        self._link_template = urls.redirect_call(entity, project, "SPAN_ID").replace("SPAN_ID", "{span_id}")
+
+    def _op_ref(self, name: str) -> str:
+        """Weave's own filters and op pages need a reference to an op object, not a bare name."""
+        object_id = op_id(name)
+        if object_id not in self._op_refs:
+            if not self._source_digest:
+                form = {"data": {"project_id": self._project_id}, "files": {"file": ("obj.py", _OP_SOURCE)}}
+                self._source_digest = self._http.call("POST", "/file/create", (), **form).json()["digest"]
+            op = {"_type": "CustomWeaveType", "weave_type": {"type": "Op"}, "files": {"obj.py": self._source_digest}}
+            created = self._post(
+                "/obj/create", {"obj": {"project_id": self._project_id, "object_id": object_id, "val": op}}
+            )
+            self._op_refs[object_id] = f"weave:///{self._project_id}/op/{quote(object_id)}:{created['digest']}"
+        return self._op_refs[object_id]
+
+    def _post_calls(self, calls: list[bytes]) -> None:
+        try:
+            self._post(f"/v2/{quote(self._project_id)}/calls/complete", b'{"batch":[' + b",".join(calls) + b"]}")
+        except RuntimeError as error:
+            if str(error).startswith("HTTP 422"):  # a schema error, so the content is at fault
+                raise Refused(str(error)) from None
+            raise
+
+    def _send(self, spans: Sequence[SpanRecord]) -> Rejected:
+        if not self._project_id:
+            self._open_project(self._wanted_project or self._project or project_for(spans[0]))
+        calls = [call_json(span, self._project_id, self._op_ref(span.name)) for span in spans]
+        for batch in in_batches(calls, len, _MAX_REQUEST_BYTES):
+            self._post_calls(batch)
+        if wanted := feedback_in(spans):
+            self._put_feedback(wanted)
+        return Rejected()
+
+    def _call_ref(self, feedback: Feedback) -> str:
+        return f"weave:///{self._project_id}/call/{feedback.root_id}"
+
+    def _where(self, field: str, values: set[str]) -> dict[str, Any]:
+        literals = [{"$literal": value} for value in sorted(values)]
+        return {"project_id": self._project_id, "query": {"$expr": {"$in": [{"$getField": field}, literals]}}}
+
+    def _put_feedback(self, wanted: list[Feedback]) -> None:
+        rows = self._post("/feedback/query", self._where("weave_ref", set(map(self._call_ref, wanted))))["result"]
+        # Ours end in the digest; feedback that people added is never touched.
+        stored = {(row["id"].replace("-", "")[16:]): row["id"] for row in sorted(rows, key=lambda row: row["id"])}
+        newer = [each for each in wanted if stored.get(each.digest[:16], "") < _feedback_id(each)]
+        if outdated := {stored[each.digest[:16]] for each in newer if each.digest[:16] in stored}:
+            self._post("/feedback/purge", self._where("id", outdated))
+        if newer:
+            self._post("/feedback/batch/create", {"batch": [self._feedback_row(each) for each in newer]})
+
+    def _feedback_row(self, feedback: Feedback) -> dict[str, Any]:
+        value = feedback.value[:_MAX_FEEDBACK_TEXT] if isinstance(feedback.value, str) else feedback.value
+        return {
+            "id": _feedback_id(feedback),
+            "project_id": self._project_id,
+            "weave_ref": self._call_ref(feedback),
+            "feedback_type": feedback.name,
+            "payload": orjson.Fragment(as_text(orjson.dumps({"value": value}))),
+        }

@@ -1,0 +1,101 @@
+"""A span as the body of a finished Weave call."""
+
+import contextlib
+import re
+from datetime import datetime, timedelta, timezone
+from typing import Any
+
+import orjson
+
+from otel_rollout import _keys as keys
+from otel_rollout._journal.records import SpanRecord, storable
+from otel_rollout._shipper.backend import cut_to_fit
+
+# The server replaces values in a row past 3.5 MiB, which it measures with spaces and escapes added.
+_MAX_CALL_BYTES = 2_400_000
+_MAX_OP_NAME = 128
+_EPOCH = datetime(1970, 1, 1, tzinfo=timezone.utc)
+_REFERENCE = re.compile(rb'"(?=(?:weave|weave-trace-internal|weave-private|wandb-artifact):///)')
+
+
+def op_id(name: str) -> str:
+    """The name that the weave client would give the op, so that filters by op match verl's calls and ours."""
+    return re.sub(r"[._-]{2,}", "-", re.sub(r"[^\w.]+", "-", name)).strip("-_")[:_MAX_OP_NAME] or "span"
+
+
+def as_text(json_text: bytes) -> bytes:
+    """Weave reads a string that starts like a reference as one, or fails the request. A zero-width space stops that."""
+    return _REFERENCE.sub('"\u200b'.encode(), json_text) if b":///" in json_text else json_text
+
+
+def _fragment(value: Any) -> orjson.Fragment:
+    return orjson.Fragment(as_text(value if isinstance(value, bytes) else orjson.dumps(storable(value))))
+
+
+def _nested(attributes: dict[str, Any]) -> dict[str, Any]:
+    """Weave's filters read dots as nesting. A key that clashes with a shorter one keeps its dots from there on."""
+    root: dict[str, Any] = {}
+    for key in sorted(attributes):
+        parts, level = key.split("."), root
+        while len(parts) > 1 and isinstance(level.setdefault(parts[0], {}), dict):
+            level = level[parts.pop(0)]
+        level[".".join(parts)] = attributes[key]
+    return root
+
+
+def _payload(own: bytes, attributes: dict[str, Any], key: str) -> bytes:
+    """Ours, or what another library put under the same key."""
+    if own or key not in attributes:
+        return own
+    value = attributes.pop(key)
+    with contextlib.suppress(ValueError):
+        return orjson.dumps(orjson.loads(value))
+    return orjson.dumps(value)
+
+
+def _time(ns: int) -> str:
+    return (_EPOCH + timedelta(microseconds=ns // 1000)).isoformat()
+
+
+def _exception(span: SpanRecord) -> str | None:
+    if not span.failed:
+        return None
+    kind = str(span.attributes.get(keys.ERROR_TYPE, span.outcome))
+    return orjson.dumps({"type": kind, "message": span.message.removeprefix(f"{kind}: ") or kind}).decode()
+
+
+def call_json(span: SpanRecord, project_id: str, op_ref: str) -> bytes:
+    data = _call_json(span, project_id, op_ref)
+    return data if len(data) <= _MAX_CALL_BYTES else _call_json(cut_to_fit(span, _MAX_CALL_BYTES), project_id, op_ref)
+
+
+def _call_json(span: SpanRecord, project_id: str, op_ref: str) -> bytes:
+    attributes = span.resource | span.attributes
+    inputs = _payload(span.input, attributes, keys.INPUT) or b"{}"
+    output = _payload(span.output, attributes, keys.OUTPUT) or _payload(b"", attributes, keys.METRICS) or b"null"
+    extras = {name: value for name, value in (("events", span.events), ("links", span.links)) if value}
+    summary = {}
+    if keys.OUTPUT_TOKENS in attributes:
+        used = {
+            "prompt_tokens": attributes.get(keys.INPUT_TOKENS, 0),
+            "completion_tokens": attributes[keys.OUTPUT_TOKENS],
+        }
+        model = str(attributes.get("gen_ai.request.model", "policy"))
+        summary["usage"] = {model: {**used, "total_tokens": sum(used.values()), "requests": 1}}
+    exception = _exception(span)
+    call = {
+        "project_id": project_id,
+        "id": span.span_id,
+        "trace_id": span.trace_id,
+        "parent_id": span.parent_id,
+        "op_name": op_ref,
+        "display_name": None if op_id(span.name) == span.name else _fragment(span.name[:1000] or "span"),
+        "started_at": _time(span.start_ns),
+        "ended_at": _time(span.end_ns or span.start_ns),
+        "attributes": _fragment(_nested(attributes | {f"otel.{name}": value for name, value in extras.items()})),
+        "inputs": _fragment(inputs if inputs.startswith(b"{") else b'{"input":' + inputs + b"}"),
+        "output": _fragment(output),
+        "exception": exception and _fragment(exception),
+        "summary": summary,
+    }
+    return orjson.dumps(call)
