@@ -1,0 +1,1 @@
+"""Zero-code tracing of frameworks. Each module holds one `INTEGRATION`, found through an entry point."""

@@ -1,0 +1,42 @@
+"""finetrainers: each `log` as metrics, and each `timed` block as a phase."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from otel_rollout import _runtime
+from otel_rollout._tracing.spans import start_span
+from otel_rollout._tracing.steps import record_metrics
+from otel_rollout.integrations._base import Hook, Integration, before
+
+
+def _on_trackers(backend: Any, trackers: Any, experiment_name: Any = None, *args: Any, **kwargs: Any) -> None:
+    if session := _runtime.session():
+        session.suggest_names(experiment_name, experiment_name)
+
+
+def _on_log(backend: Any, metrics: Any, step: Any) -> None:
+    # At the backend, not the trackers: SequentialTracker forwards to its children, which would count twice.
+    if backend.is_main_process:
+        record_metrics(metrics, step)
+
+
+def _timed(original: Any) -> Any:
+    @contextmanager
+    def timed(self: Any, name: Any, *args: Any, **kwargs: Any) -> Iterator[Any]:
+        with start_span(name, "phase"), original(self, name, *args, **kwargs) as timer:
+            yield timer
+
+    return timed
+
+
+_BACKEND = "finetrainers.parallel.base"
+INTEGRATION = Integration(
+    "finetrainers",
+    "finetrainers 0.2.0",
+    [
+        Hook(_BACKEND, "BaseParallelBackend.initialize_trackers", before(_on_trackers), "the experiment's name"),
+        Hook(_BACKEND, "BaseParallelBackend.log", before(_on_log), "metrics"),
+        Hook("finetrainers.trackers", "BaseTracker.timed", _timed, None),
+    ],
+)

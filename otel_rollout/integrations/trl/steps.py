@@ -1,0 +1,86 @@
+"""Steps, phases and metrics, from the main process alone: the other ranks would only repeat them."""
+
+from typing import Any
+
+from otel_rollout import _runtime
+from otel_rollout._guard import guarded
+from otel_rollout._tracing.spans import OpenSpan, start_span
+from otel_rollout._tracing.steps import record_metrics, start_step
+from otel_rollout.integrations._base import Hook, after, before
+
+TRAINER_MODULE = "trl.trainer.grpo_trainer"
+
+
+class _Steps:
+    """One at a time in a process, as the trainer's loop is."""
+
+    open = OpenSpan()
+    ended = OpenSpan()
+    ended_number: int | None = None
+
+
+def _callback() -> Any:
+    from transformers import TrainerCallback
+
+    class RolloutTracing(TrainerCallback):  # type: ignore[misc]
+        def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+            _end_step(None)
+            with guarded:
+                if state.is_world_process_zero:
+                    # global_step counts finished steps, and TRL logs this one under the next number.
+                    _Steps.open = start_step(state.global_step + 1).__enter__()
+
+        def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+            _Steps.ended, _Steps.ended_number = _Steps.open, state.global_step
+            _end_step(None)
+
+        def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
+            with guarded:
+                if state.is_world_process_zero and logs:
+                    step = _Steps.ended if _Steps.ended_number == state.global_step else OpenSpan()
+                    ended_ns = getattr(step.span, "end_time", None)
+                    record_metrics(logs, state.global_step, context=step.context, at_ns=ended_ns)
+
+    return RolloutTracing()
+
+
+def _end_step(error: BaseException | None) -> None:
+    step, _Steps.open = _Steps.open, OpenSpan()
+    step.__exit__(None, error, None)
+
+
+def _on_trainer(result: None, trainer: Any, *args: Any, **kwargs: Any) -> None:
+    if session := _runtime.session():
+        session.suggest_names(getattr(trainer.args, "project", None), trainer.args.run_name)
+        trainer.add_callback(_callback())
+
+
+def _train(original: Any) -> Any:
+    def train(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return original(*args, **kwargs)
+        except BaseException as error:
+            _end_step(error)  # no callback is told of a failure
+            raise
+        finally:
+            _end_step(None)
+
+    return train
+
+
+def _on_enter(profiler: Any) -> None:
+    if _Steps.open.recorder:
+        name = profiler.name.partition(".")[2] or profiler.name
+        profiler._otel_rollout = start_span(name, "phase").__enter__()
+
+
+def _on_exit(profiler: Any, kind: Any, error: Any, traceback: Any) -> None:
+    vars(profiler).pop("_otel_rollout", OpenSpan()).__exit__(kind, error, None)
+
+
+HOOKS = [
+    Hook(TRAINER_MODULE, "GRPOTrainer.__init__", after(_on_trainer), "steps and metrics"),
+    Hook("transformers.trainer", "Trainer.train", _train, "the outcome of a step that fails"),
+    Hook("trl.extras.profiling", "ProfilingContext.__enter__", before(_on_enter), "phases"),
+    Hook("trl.extras.profiling", "ProfilingContext.__exit__", before(_on_exit), "phases"),
+]

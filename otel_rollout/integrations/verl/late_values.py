@@ -1,0 +1,97 @@
+"""Advantages, and rewards that the trainer computes, put back on their rollouts."""
+
+import json
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from otel_rollout._tracing.rewards import annotate
+from otel_rollout.integrations._base import Hook, after
+from otel_rollout.integrations.verl.rollouts import REF_COLUMN, numeric_parts
+
+_REMEMBERED_REWARDS = 20_000
+# Several hooks may see one reward. Keyed by the hash of the ref.
+_told_rewards: dict[int, float] = {}
+
+
+def _is_news(ref: str, reward: float, recorded: float | None) -> bool:
+    known = _told_rewards.get(hash(ref), recorded)
+    # The trainer holds the recorded reward as a 32-bit float.
+    if known is not None and (math.isclose(known, reward, rel_tol=1e-6) or (math.isnan(known) and math.isnan(reward))):
+        return False
+    _told_rewards[hash(ref)] = reward
+    if len(_told_rewards) > _REMEMBERED_REWARDS:
+        del _told_rewards[next(iter(_told_rewards))]
+    return True
+
+
+def _annotate_rows(
+    marks: Sequence[Any],
+    rewards: Sequence[float] | None,
+    advantages: Sequence[float] | None = None,
+    extra_info: dict[str, Any] | None = None,
+) -> None:
+    done = set()
+    for row, mark in enumerate(marks):
+        ref, recorded = json.loads(mark) if isinstance(mark, str) else ("", None)
+        if not ref or ref in done:  # padding repeats rows
+            continue
+        done.add(ref)
+        late: dict[str, Any] = {} if advantages is None else {"advantage": advantages[row]}
+        if rewards is not None and _is_news(ref, rewards[row], recorded):
+            parts = numeric_parts({name: column[row] for name, column in (extra_info or {}).items()})
+            late |= {"reward": rewards[row], "parts": parts}
+        annotate(ref, **late)
+
+
+def _annotate_advantages(data: Any, marks: Sequence[Any]) -> None:
+    batch = data.batch
+    mask = batch["response_mask"]
+    # The mean over the model's tokens. Under GRPO they all have the same advantage.
+    advantages = (batch["advantages"] * mask).sum(-1) / mask.sum(-1).clamp(min=1)
+    scores = batch.get("token_level_scores", None)
+    _annotate_rows(marks, None if scores is None else scores.sum(-1).tolist(), advantages.tolist())
+
+
+def _after_advantage(data: Any, *args: Any, **kwargs: Any) -> None:
+    if REF_COLUMN in data.non_tensor_batch:
+        _annotate_advantages(data, data.non_tensor_batch[REF_COLUMN])
+
+
+def _after_extract_reward(result: Any, batch: Any) -> None:
+    if REF_COLUMN in batch.non_tensor_batch:
+        _annotate_rows(batch.non_tensor_batch[REF_COLUMN], result[0].sum(-1).tolist(), extra_info=result[1])
+
+
+def _queued(keys: list[str], partition_id: str, *fields: str) -> tuple[list[Any], Any]:
+    import transfer_queue
+
+    rows = transfer_queue.kv_batch_get(keys=keys, partition_id=partition_id, select_fields=["extra_fields", *fields])
+    return [getattr(extra, "data", extra).get(REF_COLUMN) for extra in rows["extra_fields"]], rows
+
+
+def _after_v1_advantage(result: Any, data: Any, batch_keys: list[str], *args: Any, **kwargs: Any) -> None:
+    _annotate_advantages(result, _queued(batch_keys, "train")[0])
+
+
+def _after_v1_reward(batch: Any, *args: Any, **kwargs: Any) -> None:
+    marks, rows = _queued(batch.keys, batch.partition_id, "rm_scores")
+    _annotate_rows(marks, [float(scores.sum()) for scores in rows["rm_scores"].unbind()])
+
+
+HOOKS = [
+    Hook("verl.trainer.ppo.ray_trainer", "compute_advantage", after(_after_advantage), "advantages on v0"),
+    Hook("verl.trainer.ppo.reward", "extract_reward", after(_after_extract_reward), "late rewards on v0"),
+    Hook(
+        "verl.trainer.ppo.v1.utils",
+        "compute_advantage_for_multi_trajectories",
+        after(_after_v1_advantage),
+        "advantages on v1",
+    ),
+    Hook(
+        "verl.trainer.ppo.v1.trainer_base",
+        "PPOTrainer._compute_reward_colocate",
+        after(_after_v1_reward),
+        "late rewards on v1",
+    ),
+]

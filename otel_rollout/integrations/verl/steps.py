@@ -1,0 +1,112 @@
+"""A trace for each training step, from verl's timers and its metric logger."""
+
+import sys
+import time
+from collections.abc import Generator
+from dataclasses import dataclass, field
+from typing import Any
+
+from opentelemetry.context import get_current
+
+from otel_rollout import _keys as keys
+from otel_rollout._guard import guarded
+from otel_rollout._tracing.scope import is_traced, scope_in
+from otel_rollout._tracing.spans import OpenSpan, start_span
+from otel_rollout._tracing.steps import record_metrics, start_step
+from otel_rollout._tracing.values import attribute_value
+from otel_rollout.integrations._base import Hook, before
+from otel_rollout.integrations.verl.trace_module import adopt_config
+
+
+@dataclass
+class _Step:
+    span: OpenSpan
+    number: Any
+    open_phases: list[OpenSpan] = field(default_factory=list)
+    end_ns: int | None = None
+
+
+# The step that this process timed last, until its metrics are logged: validation and logging come after its timer.
+_latest: _Step | None = None
+
+
+def _trainers_step() -> Any:
+    """The timer is told no step, but both trainers keep it in `self.global_steps`."""
+    frame: Any = sys._getframe()
+    for _ in range(10):
+        if (frame := frame.f_back) is None:
+            break
+        if frame.f_code.co_varnames[:1] == ("self",) and hasattr(owner := frame.f_locals.get("self"), "global_steps"):
+            return owner.global_steps
+    return None
+
+
+def learn_step(number: Any) -> None:
+    """For a hand-written loop, whose step shows only when it asks for rollouts."""
+    step = _latest
+    if step is None or step.number is not None or number is None or step.end_ns:
+        return
+    step.number = attribute_value(number)
+    for span in (step.span, *step.open_phases):
+        span.set({keys.STEP: step.number})
+        if span.context:
+            scope_in(span.context).attributes[keys.STEP] = step.number
+
+
+def _start(name: str) -> tuple[OpenSpan, _Step | None]:
+    global _latest
+    # The timers inside a rollout repeat its own spans; those of a thousand GPU workers would swamp the step's trace.
+    if scope_in().rollout is not None:
+        return OpenSpan(), None
+    if name == "step":
+        number = _trainers_step()
+        _latest = _Step(start_step(number), number)
+        return _latest.span, _latest
+    if _latest is None:
+        return OpenSpan(), None
+    inside_step = is_traced() and "step" in scope_in().anchors
+    span = start_span(name, "phase", context=get_current() if inside_step else _latest.span.context)
+    _latest.open_phases.append(span)
+    return span, _latest
+
+
+def _timer(original: Any) -> Any:
+    def timer(name: Any, *args: Any, **kwargs: Any) -> Generator[Any, Any, None]:
+        span, step = OpenSpan(), None
+        with guarded:
+            span, step = _start(str(name))
+        try:
+            with span:
+                yield from original(name, *args, **kwargs)
+                if step and span is step.span:
+                    step.end_ns = time.time_ns()
+        finally:
+            if step and span in step.open_phases:
+                step.open_phases.remove(span)
+
+    return timer
+
+
+def _on_tracking(self: Any, project_name: Any = None, experiment_name: Any = None, *args: Any, **kwargs: Any) -> None:
+    backend: Any = kwargs.get("config") or (args[1] if len(args) > 1 else None)
+    for name in ("actor_rollout_ref", "rollout", "trace", "backend"):
+        backend = backend.get(name) if hasattr(backend, "get") else None
+    adopt_config(project_name, experiment_name, backend)
+
+
+def _on_log(self: Any, data: Any, step: Any = None, *args: Any, **kwargs: Any) -> None:
+    global _latest
+    latest = _latest
+    if latest and latest.end_ns:
+        _latest = None
+    if latest and latest.number in (None, step):
+        record_metrics(data, step, context=latest.span.context, at_ns=latest.end_ns)
+    else:
+        record_metrics(data, step)
+
+
+HOOKS = [
+    Hook("verl.utils.profiler.performance", "_timer", _timer, "steps and their phases"),
+    Hook("verl.utils.tracking", "Tracking.__init__", before(_on_tracking), "the project's name"),
+    Hook("verl.utils.tracking", "Tracking.log", before(_on_log), "metrics"),
+]

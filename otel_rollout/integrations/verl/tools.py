@@ -1,0 +1,73 @@
+"""A span for each tool call. verl turns a tool's exception into text, so the exception is caught on its way there."""
+
+import contextlib
+import contextvars
+import inspect
+import json
+import logging
+import sys
+from typing import Any
+
+from otel_rollout import _keys as keys
+from otel_rollout._guard import guarded
+from otel_rollout._tracing.scope import leave
+from otel_rollout._tracing.spans import OpenSpan, start_span
+from otel_rollout._tracing.values import attribute_value
+from otel_rollout.integrations._base import Hook
+
+_ERROR_TEXTS = {
+    "Unknown function '": "UnknownTool",
+    "Invalid JSON in arguments for '": "InvalidArguments",
+    "Error executing tool '": "ToolError",
+}
+_current_call: contextvars.ContextVar[OpenSpan | None] = contextvars.ContextVar("verl tool call", default=None)
+
+
+class _CatchInFlight(logging.Filter):
+    """verl logs a tool's exception from inside its `except` block, where the exception can still be seen."""
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        span, error = _current_call.get(), sys.exc_info()[1]
+        if span and error and str(record.msg).startswith("Error executing tool"):
+            span.record_error(error)
+        return True
+
+
+_catch_in_flight = _CatchInFlight()
+
+
+def _call_tool(original: Any) -> Any:
+    if isinstance(logger := inspect.unwrap(original).__globals__.get("logger"), logging.Logger):
+        logger.addFilter(_catch_in_flight)
+
+    async def call(self: Any, tool_call: Any, *args: Any, **kwargs: Any) -> Any:
+        span = OpenSpan()
+        with guarded:
+            arguments = tool_call.arguments
+            with contextlib.suppress(ValueError, TypeError, RecursionError):
+                arguments = json.loads(arguments)
+            name = str(attribute_value(tool_call.name))[:200]
+            span = start_span(
+                name,
+                "tool",
+                input=arguments if isinstance(arguments, dict) else {"arguments": arguments},
+                attributes={keys.OPERATION: "execute_tool", keys.TOOL_NAME: name},
+            )
+        token = _current_call.set(span)
+        with span:
+            try:
+                result = await original(self, tool_call, *args, **kwargs)
+            finally:
+                leave(token)
+            with guarded:
+                response, tool_reward, metrics = result
+                span.set_output({"response": response, "tool_reward": tool_reward, "metrics": metrics})
+                for opening, error_type in _ERROR_TEXTS.items():
+                    if (response.text or "").startswith(f"{opening}{tool_call.name}'"):
+                        span.fail(error_type, response.text)
+        return result
+
+    return call
+
+
+HOOKS = [Hook("verl.experimental.agent_loop.tool_agent_loop", "ToolAgentLoop._call_tool", _call_tool, "tool calls")]

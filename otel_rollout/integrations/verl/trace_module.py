@@ -1,0 +1,82 @@
+"""verl's own three tracing names, served by us."""
+
+import contextlib
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+from otel_rollout import _runtime
+from otel_rollout._guard import guarded
+from otel_rollout._tracing.calls import Op
+from otel_rollout._tracing.compat import verl_default_mlflow_uri
+from otel_rollout._tracing.ops import traced
+from otel_rollout._tracing.rollouts import limit_samples, rollout_trace_attr
+from otel_rollout._tracing.scope import scope_in
+from otel_rollout.integrations._base import Hook
+
+_MODULE = "verl.utils.rollout_trace"
+_SERVED_BACKENDS = ("mlflow", "weave")
+
+
+def adopt_config(project_name: Any, experiment_name: Any, backend: Any) -> None:
+    if session := _runtime.session():
+        session.suggest_names(project_name, experiment_name)
+        if backend in _SERVED_BACKENDS:
+            session.add_exporters([backend], verl_default_mlflow_uri())
+
+
+def _trace_config(original: Any) -> Any:
+    def init_without_backend(
+        cls: Any, project_name: Any, experiment_name: Any, backend: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        # verl must not open its own MLflow or Weave client: it would trace everything a second time.
+        served = backend in _SERVED_BACKENDS and _runtime.session() is not None
+        result = original(cls, project_name, experiment_name, None if served else backend, *args, **kwargs)
+        with guarded:
+            adopt_config(project_name, experiment_name, backend)
+            limit_samples(getattr(cls.get_instance(), "max_samples_per_step_per_worker", None))
+        return result
+
+    return init_without_backend
+
+
+def _trace_op(original: Any) -> Any:
+    def decorate(func: Any) -> Any:
+        decorated = original(func)
+        with guarded:
+            # The tool-call parsers would be a third of all spans, and repeat what the turn and the tool call show.
+            if func.__module__.startswith("verl.") and func.__name__ == "extract_tool_calls":
+                return decorated
+            # Subclasses call this one, so only it counts as a turn.
+            kind = "llm" if func.__qualname__ == "LLMServerClient.generate" else "op"
+            return traced(_when_verl_traces(func, decorated), Op(func, None, kind, ["tools", "agent_data"]))
+        return decorated
+
+    return decorate
+
+
+def _when_verl_traces(func: Any, decorated: Any) -> Any:
+    """verl's wrapper still serves its other backends, but it takes only methods that are not generators."""
+    is_generator = inspect.isgeneratorfunction(func) or inspect.isasyncgenfunction(func)
+    return decorated if not is_generator and next(iter(inspect.signature(func).parameters), None) == "self" else func
+
+
+def _trace_attr(original: Any) -> Any:
+    @contextlib.contextmanager
+    def scope(*args: Any, **kwargs: Any) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(original(*args, **kwargs))
+            # Inside verl's own worker the rollout is open already, with a better identity.
+            if scope_in().rollout is None:
+                with guarded:
+                    stack.enter_context(rollout_trace_attr(*args, **kwargs))
+            yield
+
+    return scope
+
+
+HOOKS = [
+    Hook(_MODULE, "RolloutTraceConfig.init", _trace_config, "verl's trace settings"),
+    Hook(_MODULE, "rollout_trace_op", _trace_op, "LLM turns and @rollout_trace_op methods"),
+    Hook(_MODULE, "rollout_trace_attr", _trace_attr, "your own rollout_trace_attr blocks"),
+]

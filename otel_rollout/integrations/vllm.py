@@ -1,0 +1,32 @@
+"""vLLM: hands the context to the engine, so that its own span for a request joins the rollout."""
+
+import inspect
+from typing import Any
+
+from otel_rollout._guard import guarded
+from otel_rollout._tracing.carrier import trace_headers
+from otel_rollout.integrations._base import Hook, Integration
+
+
+def _generate(original: Any) -> Any:
+    parameters = list(inspect.signature(original).parameters)
+    if "trace_headers" not in parameters:
+        return None
+
+    def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
+        with guarded:
+            # Only to an engine that traces: some versions fail a request whose headers they cannot use.
+            traces = getattr(getattr(self, "observability_config", None), "otlp_traces_endpoint", None)
+            given = len(args) >= parameters.index("trace_headers") or kwargs.get("trace_headers")
+            if traces and not given and (headers := trace_headers()):
+                kwargs["trace_headers"] = headers
+        return original(self, *args, **kwargs)
+
+    return generate
+
+
+INTEGRATION = Integration(
+    "vllm",
+    "the V1 engine's interface",
+    [Hook("vllm.v1.engine.async_llm", "AsyncLLM.generate", _generate, "the engine's spans inside rollouts")],
+)
