@@ -1,0 +1,133 @@
+"""A run, opened for queries."""
+
+import os
+import tempfile
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any
+
+from otel_rollout._identity import default_directory
+from otel_rollout._journal import parquet
+from otel_rollout._journal.layout import HostDir, RunDir, RunError, Segment, find_run
+from otel_rollout._journal.raw import RawReader
+from otel_rollout._journal.reading import read_traces
+from otel_rollout._journal.records import SpanRecord
+from otel_rollout.analysis import _views
+from otel_rollout.analysis._trace import Trace, build_trace
+
+Row = dict[str, Any]
+
+
+def open_run(directory: str | os.PathLike[str] | None = None, run_id: str | None = None) -> "Run":
+    """Open a run as it stands now. The defaults are OTEL_ROLLOUT_DIR, else ./rollout_traces, and the latest run.
+
+    Raises:
+        RunError: if there is no such run, or its format is newer than this version reads.
+    """
+    return Run(find_run(Path(directory).expanduser() if directory else default_directory(), run_id))
+
+
+class Run:
+    """The views are spans, rollouts, reward_parts, groups, steps and metrics."""
+
+    def __init__(self, run: RunDir, *, _live_payloads: bool = True) -> None:
+        self.run_id = run.run_id
+        self.path = run.path
+        self._dir = run
+        self._scratch = tempfile.TemporaryDirectory(prefix="otel_rollout_")
+        self._segments: dict[str, tuple[HostDir, Segment]] = {}
+        self._open_outcomes: dict[str, str] = {}
+        self._has_rollouts_table = False
+        self._db = parquet.connect(temp_directory=self._scratch.name)
+        self._db.execute("SET parquet_metadata_cache = true")
+        self._db.execute(f"CREATE VIEW _stored AS FROM read_parquet({parquet.file_list(self._files(_live_payloads))})")
+        self._db.execute(f"CREATE TABLE _late_steps AS {_views.LATE_STEPS}")
+        all_spans = _views.all_spans(
+            parquet.literal(self.run_id),
+            "BIGINT" if self._query(_views.SAMPLES_ARE_NUMBERS)[0]["numbers"] else "VARCHAR",
+            bool(self._query("FROM _late_steps LIMIT 1")),
+        )
+        for name, query in {"_all": all_spans, **_views.VIEWS}.items():
+            self._db.execute(f'CREATE VIEW "{name}" AS {query}')
+
+    def _files(self, payloads: bool) -> list[Path]:
+        """The compacted segments, and one scratch file of the same shape for all the others."""
+        staging = parquet.Staging(Path(self._scratch.name, "live.tsv"))
+        for host in self._dir.hosts():
+            for segment in host.segments():
+                if not segment.compacted:
+                    outcome = self._open_outcomes[segment.name] = host.open_outcome(segment)
+                    try:
+                        with RawReader(segment.path) as reader:
+                            staging.add(segment.name, reader, payloads, outcome)
+                    except FileNotFoundError:
+                        segment = host.segment(segment.name)
+                self._segments[segment.name] = (host, segment)
+        live = staging.path.with_suffix(".parquet")
+        self._db.execute(f"COPY ({staging.query()}) TO {parquet.literal(live)} (FORMAT parquet)")
+        staging.path.unlink()
+        return [live, *(segment.path for _, segment in self._segments.values() if segment.compacted)]
+
+    def _keep_rollouts(self) -> None:
+        """For callers that will ask many questions of them."""
+        if not self._has_rollouts_table:
+            self._has_rollouts_table = True
+            self._db.execute(f"DROP VIEW rollouts; CREATE TABLE rollouts AS {_views.ROLLOUTS}")
+
+    def _query(self, query: str, parameters: Sequence[Any] = ()) -> list[Row]:
+        result = self._db.execute(query, parameters or None)
+        names: list[str] = []
+        for name, *_ in result.description or ():
+            names.append(name if name not in names else f"{name}_{len(names)}")
+        return [dict(zip(names, values, strict=True)) for values in result.fetchall()]
+
+    def sql(self, query: str, parameters: Sequence[Any] = ()) -> list[Row]:
+        """The rows of a DuckDB query, or of a view given by name. `parameters` fill its `?` marks.
+
+        Raises:
+            RunError: if DuckDB refuses the query.
+        """
+        try:
+            return self._query(_as_query(query), parameters)
+        except parquet.DatabaseError as error:
+            raise RunError(f"{error}\nThe views are {', '.join(_views.VIEWS)}.") from None
+
+    def dataframe(self, query: str, parameters: Sequence[Any] = ()) -> Any:
+        """The same as `sql`, as a pandas DataFrame. It needs pandas."""
+        return self._db.execute(_as_query(query), parameters or None).df()
+
+    def trace(self, trace_id: str) -> Trace:
+        """One rollout's, or any other trace's, tree and transcript. The start of an id is enough."""
+        wanted = trace_id.strip().lower().removeprefix("tr-")
+        ids = self._query(
+            f"SELECT DISTINCT trace_id FROM _stored WHERE starts_with(trace_id, {parquet.literal(wanted)}) LIMIT 2"
+        )
+        if len(ids) != 1:
+            raise RunError(f"{'more than one' if ids else 'no'} trace in run {self.run_id} has an id like {trace_id!r}")
+        return self._traces([ids[0]["trace_id"]])[ids[0]["trace_id"]]
+
+    def _traces(self, trace_ids: Collection[str]) -> dict[str, Trace]:
+        records: dict[str, list[SpanRecord]] = defaultdict(list)
+        open_outcomes = {}
+        for row in self._query(f"SELECT DISTINCT segment FROM _stored WHERE {parquet.in_traces(set(trace_ids))}"):
+            for record in read_traces(*self._segments[row["segment"]], set(trace_ids), include_open=True):
+                records[record.trace_id].append(record)
+                if record.end_ns is None:
+                    open_outcomes[record.span_id] = self._open_outcomes[row["segment"]]
+        return {trace_id: build_trace(found, open_outcomes) for trace_id, found in records.items()}
+
+    def close(self) -> None:
+        self._db.close()
+        self._scratch.cleanup()
+
+    def __enter__(self) -> "Run":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _as_query(query: str) -> str:
+    name = query.strip().lower()
+    return f'FROM "{name}"' if name in _views.VIEWS else query
