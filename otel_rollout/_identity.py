@@ -20,6 +20,11 @@ def host_name() -> str:
     return re.sub(r"[^\w.-]", "_", socket.gethostname())
 
 
+def default_directory() -> Path:
+    """Where readers look."""
+    return Path(variable(VARIABLES["directory"]) or DEFAULT_DIRECTORY).expanduser()
+
+
 @dataclass(frozen=True)
 class Launch:
     """What the launching process decided for the whole run."""

@@ -79,7 +79,7 @@ class InProcessExport(SpanProcessor):
     def close(self, deadline: float) -> None:
         self._closed = True
         if self.force_flush(int(max(deadline - time.monotonic(), 0) * 1000)):
-            self._batches.shutdown()
+            self._batches.shutdown()  # type: ignore[no-untyped-call]
         else:
             name = type(self._counting.exporter).__name__
             say(f"{name} did not accept {self._ended - self._counting.accepted} spans, which stay in the journal")

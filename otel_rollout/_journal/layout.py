@@ -84,13 +84,16 @@ class HostDir:
 
     def fresh_heartbeat(self) -> dict[str, Any]:
         beat = read_json(self.heartbeat)
-        return beat if time.time() - beat.get("time", 0) < HEARTBEAT_STALE_S else {}
+        # On its own host a shipper's death shows at once.
+        is_gone = self.name == host_name() and not is_locked(self.shipper_lock)
+        return beat if time.time() - beat.get("time", 0) < HEARTBEAT_STALE_S and not is_gone else {}
 
-    def writer_seems_alive(self, writer: str) -> bool:
-        """False proves nothing: only the host's own shipper may declare a writer dead."""
-        if writer in self.fresh_heartbeat().get("writers", ()):
-            return True
-        return self.name == host_name() and is_locked(self.writer_file(writer))
+    def open_outcome(self, segment: Segment) -> str:
+        """What to call the segment's open spans. Only the host's own shipper may declare their writer dead."""
+        alive = segment.writer in self.fresh_heartbeat().get("writers", ())
+        return (
+            "open" if alive or (self.name == host_name() and is_locked(self.writer_file(segment.writer))) else "unknown"
+        )
 
 
 class RunDir:

@@ -220,14 +220,14 @@ def read_from(segment: Segment, position: int, max_bytes: int) -> list[SpanRecor
     return _load(segment.path, f"position BETWEEN {position} AND {last}")
 
 
-def _in_traces(trace_ids: set[str]) -> str:
+def in_traces(trace_ids: set[str]) -> str:
     return f"trace_id IN (SELECT unnest(string_split({literal(','.join(trace_ids))}, ',')))"
 
 
 def read_traces(segment: Segment, trace_ids: set[str]) -> list[SpanRecord]:
-    return _load(segment.path, _in_traces(trace_ids))
+    return _load(segment.path, in_traces(trace_ids))
 
 
 def segments_holding(segments: Sequence[Segment], trace_ids: set[str]) -> set[str]:
     paths = [segment.path for segment in segments]
-    return {name for (name,) in _select(paths, "DISTINCT segment", _in_traces(trace_ids))} if paths else set()
+    return {name for (name,) in _select(paths, "DISTINCT segment", in_traces(trace_ids))} if paths else set()

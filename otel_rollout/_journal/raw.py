@@ -157,6 +157,9 @@ class RawReader:
     def open_spans(self) -> list[SpanRecord]:
         return [span for entry in self.open.values() if (span := self.load(entry))]
 
+    def interrupted_spans(self) -> list[SpanRecord]:
+        return [span for entry in self._interrupted.values() if (span := self.load(entry))]
+
 
 def close_open_spans(path: Path, writer_file: Path, seal: bool) -> int:
     """End a dead writer's open spans at its last sign of life. Seal only on proof of death: sealed files are moved."""

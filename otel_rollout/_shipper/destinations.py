@@ -7,6 +7,7 @@ import importlib.util
 import json
 import os
 import re
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 
 from otel_rollout._identity import Launch
@@ -31,13 +32,15 @@ def address_variables(name: str) -> tuple[str, ...]:
     return ADDRESS_VARIABLES.get(name, (f"OTEL_EXPORTER_{name.partition('_')[0].upper()}_ENDPOINT",))
 
 
-def problem_with(name: str) -> str | None:
+def problem_with(name: str, address: Mapping[str, str] = os.environ) -> str | None:
     """Why this exporter cannot run here, and the fix. Imports no backend."""
     if name not in (*_BUILT_IN, *NOT_SHIPPED):
         installed = importlib.metadata.entry_points(group=_ENTRY_POINT_GROUP).names
         if name not in installed:
             return f"unknown exporter {name!r}: use {', '.join(sorted({*_BUILT_IN, *NOT_SHIPPED, *installed}))}"
-    needs_package = name == "weave" or (name == "mlflow" and not variable(MLFLOW_URI).lower().startswith("http"))
+    needs_package = name == "weave" or (
+        name == "mlflow" and not address.get(MLFLOW_URI, "").strip().lower().startswith("http")
+    )
     if needs_package and importlib.util.find_spec(name) is None:
         return f"the {name} exporter needs the {name} package: pip install {name}, or install the [{name}] extra"
     return None

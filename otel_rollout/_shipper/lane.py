@@ -101,7 +101,7 @@ class Lane:
             cursor.extra += [span.position for span in left_out if span.position not in dropped]
         self._send(spans, cursor)
 
-    def send_traces(self, trace_ids: set[str]) -> None:
+    def send_traces(self, trace_ids: set[str]) -> bool:
         """Send whatever these traces have not had sent, out of turn."""
         for segment, spans in find_traces(self._host, trace_ids):
             for begin in range(0, len(spans), BATCH_SPANS):
@@ -119,6 +119,7 @@ class Lane:
                     cursor.extra += [span.position for span in unsent]
                     self.ledger.save(segment.name, cursor)
                 self._advance(len(unsent))
+        return True
 
     def _send(self, spans: list[SpanRecord], cursor: Cursor) -> None:
         if not spans:

@@ -1,4 +1,4 @@
-"""Baidu qianfan's trainer: a span for each trainer run, pipeline and action. The user's event handler keeps its slot."""
+"""qianfan's trainer: a span for each trainer run, pipeline and action. The user's event handler keeps its slot."""
 
 import contextvars
 import functools

@@ -67,9 +67,9 @@ def _shim_generator_methods(actor_class: type) -> None:
     for name in dir(actor_class):
         method = inspect.getattr_static(actor_class, name, None)
         is_generator = inspect.isgeneratorfunction(method) or inspect.isasyncgenfunction(method)
-        if is_generator and inspect.isfunction(method) and not name.startswith("__"):
-            if not hasattr(method, "_takes_rollout_context"):
-                setattr(actor_class, name, _accepting_keyword(method))
+        is_plain = inspect.isfunction(method) and not hasattr(method, "_takes_rollout_context")
+        if is_generator and is_plain and not name.startswith("__"):
+            setattr(actor_class, name, _accepting_keyword(method))
 
 
 def _make_executor(original: Any) -> Any:

@@ -45,8 +45,8 @@ def _with_variables(runtime_env: Any, variables: dict[str, str]) -> dict[str, An
 def _warn_of_credentials(held_back: list[str]) -> None:
     if held_back:
         warn_once_per_job(
-            f"{', '.join(held_back)} holds credentials, so it is not copied into Ray's runtime_env, which the dashboard "
-            "shows. Set it on each node before `ray start`"
+            f"{', '.join(held_back)} holds credentials, so it is not copied into Ray's runtime_env, which the "
+            "dashboard shows. Set it on each node before `ray start`"
         )
 
 

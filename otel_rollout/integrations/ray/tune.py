@@ -15,7 +15,18 @@ from otel_rollout.integrations.ray import setup_tags
 _CONTROLLER = "ray.tune.execution.tune_controller"
 # What Tune adds to every report by itself.
 _BOOKKEEPING = frozenset(
-    ["config", "done", "pid", "timestamp", "time_this_iter_s", "time_total_s", "time_since_restore", "iterations_since_restore", "training_iteration", "should_checkpoint"]
+    [
+        "config",
+        "done",
+        "pid",
+        "timestamp",
+        "time_this_iter_s",
+        "time_total_s",
+        "time_since_restore",
+        "iterations_since_restore",
+        "training_iteration",
+        "should_checkpoint",
+    ]
 )
 
 

@@ -1,0 +1,3 @@
+from otel_rollout.cli import main
+
+main(prog_name="otel-rollout")

@@ -1,0 +1,64 @@
+"""`otel-rollout demo`"""
+
+import importlib.util
+import shlex
+import shutil
+import sys
+from pathlib import Path
+
+import click
+
+from otel_rollout import _runtime
+from otel_rollout._journal.layout import RunError
+from otel_rollout._settings import read_settings
+from otel_rollout._shipper.destinations import MLFLOW_URI
+from otel_rollout.analysis import open_run
+from otel_rollout.analysis._summary import summarise
+from otel_rollout.cli._demo_grpo import TOKENIZER, train
+from otel_rollout.cli._output import line
+from otel_rollout.cli._report import write_report
+from otel_rollout.cli._run import exporter_names
+from otel_rollout.cli._summary import print_summary
+
+
+def _program(name: str) -> str:
+    """As the user can type it, also when this environment is not activated."""
+    beside = Path(sys.executable).with_name(name)
+    return name if not beside.exists() or shutil.which(name) == str(beside) else shlex.quote(str(beside))
+
+
+@click.command()
+@click.option(
+    "--exporter", "exporters", multiple=True, callback=exporter_names, help="Default: the variables', else mlflow."
+)
+@click.option("--dir", "directory", type=click.Path(file_okay=False, path_type=Path), help="Where runs are kept.")
+@click.option("--steps", type=click.IntRange(min=1), default=10, show_default=True)
+def demo(exporters: tuple[str, ...], directory: Path | None, steps: int) -> None:
+    """Train a tiny tool-using policy with GRPO, and trace it. It needs no torch and no download."""
+    settings = read_settings()
+    if not (exporters or settings.exporters):
+        exporters = ("mlflow",) if importlib.util.find_spec("mlflow") else ("none",)
+        if exporters == ("none",):
+            line("MLflow is not installed, so this run stays local. `pip install mlflow` adds it.")
+    _runtime.configure(
+        settings.project_name or "otel_rollout_demo",
+        settings.experiment_name or "demo",
+        exporters=exporters or None,
+        tokenizer=TOKENIZER,
+        directory=directory,
+    )
+    if (session := _runtime.session()) is None:
+        raise RunError("OTEL_SDK_DISABLED is true, so nothing would be traced: unset it")
+    launch, destinations = session.claim_run(), session.destinations()
+    train(steps)
+    _runtime.shutdown()
+
+    with open_run(launch.directory, launch.run_id) as run:
+        print_summary(summarise(run))
+        path, _ = write_report(run)
+    line(f"\nReport: {path}")
+    where = f" --dir {shlex.quote(launch.directory)}" if directory else ""
+    line(f"The worst rollout: {_program('otel-rollout')} show --worst{where}")
+    for uri in (destination.address[MLFLOW_URI] for destination in destinations if destination.name == "mlflow"):
+        command = f"{_program('mlflow')} server --backend-store-uri {shlex.quote(uri)}, then http://localhost:5000"
+        line(f"Open the traces: {uri if uri.startswith('http') else command}")

@@ -1,0 +1,128 @@
+"""`otel-rollout doctor`"""
+
+import importlib.metadata
+import importlib.util
+import os
+import shutil
+import sys
+import sysconfig
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import click
+
+from otel_rollout._identity import Launch, new_launch
+from otel_rollout._payload.secrets import redact
+from otel_rollout._recording import network_file_system
+from otel_rollout._settings import (
+    SWITCH_VARIABLES,
+    VARIABLES,
+    Settings,
+    as_text,
+    read_settings,
+    sdk_disabled,
+    switched_on,
+    variable,
+)
+from otel_rollout._shipper.backend import ThirdParty, describe
+from otel_rollout._shipper.destinations import NOT_SHIPPED, Destination, address_variables, problem_with
+from otel_rollout.cli._options import json_option
+from otel_rollout.cli._output import print_json, table_of
+from otel_rollout.integrations import _loader
+
+Row = dict[str, Any]
+_BACKEND_PREFIXES = ("OTEL_", "MLFLOW_TRACKING_", "WANDB_API_KEY")
+
+
+def _check(subject: str, ok: bool, detail: str) -> Row:
+    return {"check": subject, "result": "ok" if ok else "FAILED", "detail": redact(detail)}
+
+
+def _settings(settings: Settings, launch: Launch, complaints: list[str]) -> Iterator[Row]:
+    shown = {"directory": launch.directory, "run_id": settings.run_id or "new for each run"}
+    for name, key in VARIABLES.items():
+        value = shown.get(name, getattr(settings, name))
+        is_wrong = any(complaint.startswith(f"{key}=") for complaint in complaints)
+        source = "variable" if variable(key) and not is_wrong else "default"
+        yield {"setting": key, "value": None if value is None else redact(as_text(value)), "source": source}
+    addresses = {key for name in settings.exporters for key in address_variables(name)}
+    for key in sorted(set(os.environ) - set(VARIABLES.values())):
+        if key in addresses or key.startswith(_BACKEND_PREFIXES):
+            hidden = key.endswith(("_HEADERS", "_TOKEN", "_PASSWORD", "_API_KEY"))
+            yield {"setting": key, "value": "[masked]" if hidden else redact(variable(key)), "source": "variable"}
+
+
+def _integrations() -> Iterator[Row]:
+    for name, entry_point in _loader.entry_points().items():
+        row = {"integration": name, "state": "not installed"}
+        if importlib.util.find_spec(name):
+            integration = entry_point.load()
+            row["tested_with"] = integration.tested_with
+            row["version"] = next((each.version for each in importlib.metadata.distributions(name=name)), "unknown")
+            missing = "; ".join(integration.missing())
+            row["state"] = f"applies, but cannot trace: {missing}" if missing else "applies"
+            if _loader.is_disabled(name):
+                row["state"] = f"switched off by {VARIABLES['disabled_integrations']}"
+        yield row
+
+
+def _local_checks(settings: Settings, launch: Launch) -> Iterator[Row]:
+    if sdk_disabled():
+        yield _check("tracing", False, "OTEL_SDK_DISABLED=true switches everything off: unset it")
+    else:
+        how = f"off until one of {', '.join(SWITCH_VARIABLES)} is set, or you use `otel-rollout run` or configure()"
+        yield _check("tracing", True, "on" if switched_on() else how)
+    hooked = (
+        "otel_rollout._boot" in sys.modules or Path(sysconfig.get_path("purelib"), "otel_rollout_autoload.pth").exists()
+    )
+    if switched_on() and not hooked:
+        yield _check(
+            "start-up hook", False, "Python did not load otel_rollout_autoload.pth: install with pip, not PYTHONPATH"
+        )
+    folder = next(path for path in (Path(launch.directory), *Path(launch.directory).parents) if path.exists())
+    free = shutil.disk_usage(folder).free
+    if not folder.is_dir() or not os.access(folder, os.W_OK):
+        yield _check("directory", False, f"{folder} is not a writable directory: set OTEL_ROLLOUT_DIR")
+    elif free < settings.min_free_disk_bytes:
+        yield _check(
+            "directory", False, f"only {free / 1e9:.1f} GB free, so payloads are given up: set OTEL_ROLLOUT_DIR"
+        )
+    else:
+        remote = f"; it is on {kind}, whose stalls reach training" if (kind := network_file_system(folder)) else ""
+        yield _check("directory", True, f"{free / 1e9:.0f} GB free{remote}")
+
+
+def _backend_check(name: str, launch: Launch) -> Row:
+    if problem := problem_with(name):
+        return _check(name, False, problem)
+    destination = Destination.from_environment(name, launch)
+    try:
+        backend = destination.build("otel_rollout")
+        backend._check()
+    except Exception as error:
+        return _check(str(destination), False, describe(error))
+    reached = "loads; only a real span can test it" if isinstance(backend, ThirdParty) else "reachable, and accepts us"
+    return _check(str(destination), True, reached)
+
+
+@click.command()
+@json_option
+def doctor(as_json: bool) -> None:
+    """Show the settings and integrations, and try each backend. It sends no span and prints no secret."""
+    complaints: list[str] = []
+    settings = read_settings(complain=complaints.append)
+    launch = new_launch(settings)
+    found = {"settings": list(_settings(settings, launch, complaints)), "integrations": list(_integrations())}
+    checks = [*(_check("setting", False, complaint) for complaint in complaints), *_local_checks(settings, launch)]
+    with ThreadPoolExecutor() as pool:
+        checks += pool.map(
+            lambda name: _backend_check(name, launch), [n for n in settings.exporters if n not in NOT_SHIPPED]
+        )
+    found["checks"] = checks
+    if as_json:
+        print_json(found)
+    for title, rows in () if as_json else found.items():
+        table_of(title.capitalize(), {key.replace("_", " "): key for row in rows for key in row}, rows)
+    sys.exit(any(check["result"] != "ok" for check in checks))

@@ -1,0 +1,91 @@
+"""`otel-rollout group`"""
+
+from typing import Any
+
+import click
+
+from otel_rollout._journal.layout import RunDir, RunError
+from otel_rollout.analysis import Run
+from otel_rollout.analysis._comparison import first_difference
+from otel_rollout.analysis._trace import message_text
+from otel_rollout.cli._options import json_option, reads_run, rollout_filter
+from otel_rollout.cli._output import as_text, print_json, table, table_of
+
+_SIDE_BY_SIDE = 4
+_MESSAGE_SHOWN = 400
+
+
+def _one_step(run: Run, chosen: str) -> list[dict[str, Any]]:
+    rows = run.sql(f"FROM rollouts WHERE {chosen} ORDER BY trial, group_id, rollout_n, start_ns")
+    traces = run._traces([row["trace_id"] for row in rows]) if rows else {}
+    for row in rows:
+        first = next(other for other in rows if (other["trial"], other["group_id"]) == (row["trial"], row["group_id"]))
+        trace = traces[row["trace_id"]]
+        row["first_difference"] = first_difference(traces[first["trace_id"]], trace)
+        row["compared_with"] = None if first is row else first["rollout_n"]
+        row["transcript"] = trace.transcript
+    return rows
+
+
+def _difference_text(row: dict[str, Any]) -> str | None:
+    if (found := row["first_difference"]) is None:
+        return None if row["compared_with"] is None else f"nowhere: the same as rollout {row['compared_with']}"
+    return (
+        f"message {found['message'] + 1} ({found['role']}), after {found['shared']!r}: "
+        f"{found['then']!r} where rollout {row['compared_with']} has {found['instead_of']!r}"
+    )
+
+
+def _print_step(rows: list[dict[str, Any]]) -> None:
+    columns = {"trial": "trial", "rollout": "rollout_n", **{name: name for name in ("reward", "advantage", "outcome")}}
+    columns |= {
+        "failed": "failed_spans",
+        "turns": "turns",
+        "time s": "duration_s",
+        "trace": "id",
+        "first differs": "at",
+    }
+    title = f"Step {rows[0]['step']}, sample {rows[0]['sample_index']}"
+    table_of(title, columns, [row | {"id": row["trace_id"][:12], "at": _difference_text(row)} for row in rows])
+    for begin in range(0, len(rows), _SIDE_BY_SIDE):
+        some = rows[begin : begin + _SIDE_BY_SIDE]
+        cells = [
+            [f"{each['role']}: {as_text(message_text(each), _MESSAGE_SHOWN)}" for each in row["transcript"]]
+            for row in some
+        ]
+        lines = [[cell[i] if i < len(cell) else "" for cell in cells] for i in range(max(map(len, cells)))]
+        if lines:
+            table(" ", [f"rollout {row['rollout_n']}: reward {as_text(row['reward'])}" for row in some], lines)
+
+
+@click.command()
+@reads_run
+@json_option
+@click.option("--sample", required=True, help="The sample_index.")
+@click.option("--step", type=int, help="Without it: the prompt across training.")
+@click.option("--validation", is_flag=True, help="Look among validation rollouts, not training ones.")
+def group(run_dir: RunDir, as_json: bool, sample: str, step: int | None, validation: bool) -> None:
+    """One prompt's rollouts side by side, or that prompt across training."""
+    chosen = f"{rollout_filter(step=step, sample_index=sample)} AND validate = {validation}"
+    with Run(run_dir, _live_payloads=False) as run:
+        if step is None:
+            rows = run.sql(f"""
+                SELECT *, (SELECT list(reward ORDER BY rollout_n) FROM rollouts WHERE {chosen} AND rollouts.group_id =
+                           groups.group_id AND rollouts.step IS NOT DISTINCT FROM groups.step
+                           AND rollouts.trial IS NOT DISTINCT FROM groups.trial) AS rewards
+                FROM groups WHERE {chosen} ORDER BY trial, step""")
+        else:
+            rows = _one_step(run, chosen)
+    if not rows:
+        where = "" if step is None else f" in step {step}"
+        raise RunError(
+            f"run {run_dir.run_id} has no rollout of sample {sample}{where}; `otel-rollout sql groups` lists them"
+        )
+    if as_json:
+        print_json(rows)
+    elif step is None:
+        columns = {"trial": "trial", "step": "step", "rollouts": "size", "reward": "reward_mean", "std": "reward_std"}
+        shown = [row | {"each": " ".join(map(as_text, row["rewards"]))} for row in rows]
+        table_of(f"Sample {sample} across training", columns | {"each": "each"}, shown)
+    else:
+        _print_step(rows)

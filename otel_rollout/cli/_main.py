@@ -1,0 +1,36 @@
+"""The command group. Each command loads only when it is called, which keeps `status` and `run` quick."""
+
+import importlib
+from typing import Any
+
+import click
+
+from otel_rollout._guard import printable
+from otel_rollout._journal.layout import RunError
+
+_COMMANDS = ("run", "demo", "doctor", "export", "runs", "summary", "status", "show", "group", "sql", "report")
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        command: click.Command = getattr(importlib.import_module(f"otel_rollout.cli._{cmd_name}"), cmd_name)
+        return command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            raise
+        except (RunError, OSError) as error:
+            raise click.ClickException(printable(str(error))) from None
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
+@click.version_option(package_name="otel-rollout")
+def main() -> None:
+    """Trace RL and LLM training, and ask a run which rollout is stuck, which was worst and why a step was slow."""

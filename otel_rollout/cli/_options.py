@@ -1,0 +1,42 @@
+"""The options that the commands share."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from otel_rollout._identity import default_directory
+from otel_rollout._journal.layout import find_run
+
+Command = Callable[..., Any]
+
+directory_option = click.option(
+    "--dir",
+    "directory",
+    type=click.Path(file_okay=False, path_type=Path),
+    callback=lambda context, option, path: path.expanduser() if path else default_directory(),
+    help="Where runs are kept. Default: OTEL_ROLLOUT_DIR, else ./rollout_traces.",
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def reads_run(command: Command) -> Command:
+    """Adds --dir and --run, and passes the run that they name as `run_dir`."""
+
+    @directory_option
+    @click.option("--run", "run_id", help="The run's id. Default: the latest.")
+    @functools.wraps(command)
+    def with_run(directory: Path, run_id: str | None, **options: Any) -> Any:
+        return command(run_dir=find_run(directory, run_id and run_id.strip()), **options)
+
+    return with_run
+
+
+def rollout_filter(**wanted: object) -> str:
+    """SQL that picks the rollouts with these values; None matches any."""
+    from otel_rollout._journal.parquet import literal
+
+    given = {column: str(value).strip() for column, value in wanted.items() if value is not None}
+    return " AND ".join(f"{column}::VARCHAR = {literal(value)}" for column, value in given.items()) or "true"

@@ -1,0 +1,75 @@
+"""Printing. A run's text is untrusted, so it reaches the terminal only as plain text with its controls spelled out."""
+
+import decimal
+import json
+import math
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import click
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from otel_rollout._guard import printable
+from otel_rollout._payload.walk import non_finite_name
+
+
+def console() -> Console:
+    # A pipe has no width, and folding there would only break `grep`.
+    return Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 250)
+
+
+def as_text(value: Any, limit: int | None = None) -> str:
+    if isinstance(value, float):
+        text = (
+            non_finite_name(value)
+            if not math.isfinite(value)
+            else f"{value:.0f}"
+            if abs(value) >= 1000
+            else f"{value:.3g}"
+        )
+    elif isinstance(value, dict | list):
+        text = json.dumps(value, ensure_ascii=False, default=str)
+    else:
+        text = "-" if value is None else str(value)
+    if limit and len(text) > limit:
+        text = f"{text[:limit]}… [{len(text) - limit} more characters]"
+    return printable(text)
+
+
+def line(text: str = "", style: str = "") -> None:
+    console().print(Text(printable(text), style), soft_wrap=True)
+
+
+def table(title: str, columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    drawn = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
+    for column in columns:
+        drawn.add_column(Text(printable(column)), overflow="fold")
+    for row in rows:
+        drawn.add_row(*(Text(as_text(value)) for value in row))
+    if title:
+        line(f"\n{title}", "bold")
+    console().print(drawn)
+
+
+def table_of(title: str, columns: Mapping[str, str], rows: Sequence[Mapping[str, Any]]) -> None:
+    """`columns` maps headings to keys. A column with nothing in it is left out, and so is a table."""
+    filled = {heading: key for heading, key in columns.items() if any(row.get(key) is not None for row in rows)}
+    if rows:
+        table(title, list(filled), ([row.get(key) for key in filled.values()] for row in rows))
+
+
+def _strict(value: Any) -> Any:
+    if isinstance(value, float | decimal.Decimal):
+        return float(value) if math.isfinite(value) else non_finite_name(float(value))
+    if isinstance(value, dict):
+        return {str(key): _strict(item) for key, item in value.items()}
+    return [_strict(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def print_json(value: Any) -> None:
+    """Standard JSON, in ASCII: NaN is the string "NaN"."""
+    click.echo(json.dumps(_strict(value), default=str))

@@ -1,0 +1,36 @@
+"""`otel-rollout report`"""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import click
+
+from otel_rollout._journal.layout import RunDir
+from otel_rollout.analysis import Run
+from otel_rollout.analysis._report import render_report
+from otel_rollout.cli._options import json_option, reads_run
+from otel_rollout.cli._output import line, print_json
+
+
+def write_report(run: Run, output: Path | None = None, steps: Sequence[int] = ()) -> tuple[Path, list[str]]:
+    page, detailed = render_report(run, steps)
+    output = (output or run.path / "report.html").absolute()
+    output.write_bytes(page.encode())
+    return output, detailed
+
+
+@click.command()
+@reads_run
+@json_option
+@click.option(
+    "-o", "--output", type=click.Path(dir_okay=False, path_type=Path), help="Default: report.html in the run."
+)
+@click.option("--step", "steps", type=int, multiple=True, help="Give detail to this step. May be repeated.")
+def report(run_dir: RunDir, as_json: bool, output: Path | None, steps: tuple[int, ...]) -> None:
+    """Write one HTML file, under 20 MB, that opens offline."""
+    with Run(run_dir, _live_payloads=False) as run:
+        path, detailed = write_report(run, output, steps)
+    if as_json:
+        print_json({"path": path, "bytes": path.stat().st_size, "detailed_steps": detailed})
+    else:
+        line(f"Report: {path} (transcripts of steps {', '.join(detailed)})")

@@ -1,0 +1,132 @@
+"""`otel-rollout show`"""
+
+import dataclasses
+from typing import Any
+
+import click
+
+from otel_rollout import _keys as keys
+from otel_rollout._journal.layout import RunDir, RunError
+from otel_rollout._shipper.ledger import all_ledgers
+from otel_rollout.analysis import Run, Span, Trace
+from otel_rollout.analysis._trace import message_text
+from otel_rollout.cli._options import json_option, reads_run, rollout_filter
+from otel_rollout.cli._output import as_text, line, print_json
+
+_ORDERS = {
+    "worst": ("reward IS NOT NULL", "isfinite(reward), reward, failed_spans DESC"),
+    "best": ("isfinite(reward)", "reward DESC, failed_spans"),
+    # One that is still running may be the slowest of all.
+    "slowest": ("NOT batch_timed", "coalesce(duration_s, (epoch_us(now()) * 1000 - start_ns) / 1e9) DESC"),
+}
+_ROLE_STYLES = {"assistant": "bold blue", "tool": "bold yellow"}
+_PAYLOAD_SHOWN = 300
+_MESSAGE_SHOWN = 4000
+
+
+def _choose(run: Run, chosen: str, pick: str | None) -> str:
+    if pick:
+        able, order = _ORDERS[pick]
+        rows = run.sql(f"SELECT trace_id FROM rollouts WHERE {chosen} AND {able} ORDER BY {order}, start_ns LIMIT 1")
+    else:
+        rows = run.sql(
+            f"SELECT trace_id, rollout_n FROM spans WHERE kind = 'rollout' AND {chosen} ORDER BY start_ns LIMIT 9"
+        )
+    if not rows:
+        needs = {"slowest": " with a time of its own", None: ""}.get(pick, " with a reward")
+        raise RunError(f"run {run.run_id} has no such rollout{needs}; `otel-rollout summary` lists the steps")
+    if len(rows) > 1:
+        some = ", ".join(f"{row['trace_id'][:12]} (rollout {row['rollout_n']})" for row in rows[:8])
+        raise RunError(
+            f"several rollouts match: add --sample, --rollout, --worst, --best or --slowest, or give an id: {some}"
+        )
+    return str(rows[0]["trace_id"])
+
+
+def _links(run_dir: RunDir, trace: Trace) -> dict[str, str]:
+    return {
+        "jaeger" if ledger.destination.name == "otlp" else ledger.destination.name: link.replace(
+            "{trace_id}", trace.trace_id
+        ).replace("{span_id}", trace.root.span_id)
+        for host in run_dir.hosts()
+        for ledger in all_ledgers(host)
+        if (link := ledger.state().get("link"))
+    }
+
+
+def _print_tree(root: Span) -> None:
+    depths = {root.span_id: 0}
+    for span in root.walk():
+        depths |= dict.fromkeys((child.span_id for child in span.children), depths[span.span_id] + 1)
+        indent, found = "  " * depths[span.span_id], span.attributes
+        took = span.outcome if span.duration_s is None else f"{span.duration_s:.3f} s"
+        notes = [span.message] if span.message else []
+        if keys.OUTPUT_TOKENS in found:
+            notes.append(f"{found.get(keys.INPUT_TOKENS, '?')} tokens in, {found[keys.OUTPUT_TOKENS]} out")
+        if keys.DRIFT_POSITION in found:
+            notes.append(f"DRIFT: differs from the previous turn at token {found[keys.DRIFT_POSITION]}")
+        if found.get(keys.HIT_LENGTH_LIMIT):
+            notes.append("cut off by the length limit")
+        start = f"+{(span.start_ns - root.start_ns) / 1e9:.3f}"
+        text = f"{start:>9} {took:>10}  {indent}{span.name} [{span.kind or 'other'}]  {'; '.join(notes)}"
+        line(" ".join(text.splitlines()).rstrip(), "red" if span.message else "")
+        for name, payload in (("in", span.input), ("out", span.output)) if span.kind == "tool" else ():
+            if payload is not None:
+                line(f"{'':24}{indent}{name}: {as_text([payload])[1:-1][:_PAYLOAD_SHOWN]}", "dim")
+
+
+def _print_trace(trace: Trace, links: dict[str, str]) -> None:
+    found = trace.root.attributes
+    identity = ", ".join(f"{key} {found[key]}" for key in keys.IDENTITY if key in found)
+    line(f"Trace {trace.trace_id}: {identity}", "bold")
+    facts: dict[str, Any] = {
+        "outcome": trace.root.outcome,
+        "reward": trace.reward,
+        **trace.reward_parts,
+        **trace.annotations,
+    }
+    if keys.POLICY_VERSION_MIN in found and isinstance(found.get(keys.STEP), int):
+        facts["staleness"] = found[keys.STEP] - 1 - found[keys.POLICY_VERSION_MIN]
+    line(", ".join(f"{name} {as_text(value, _PAYLOAD_SHOWN)}" for name, value in facts.items()))
+    if found.get(keys.BATCH_TIMED):
+        line("Generation was batched: these times are the batch's.", "dim")
+    line()
+    _print_tree(trace.root)
+    for message in trace.transcript:
+        line(f"\n{message['role']}:", _ROLE_STYLES.get(str(message["role"]), "bold"))
+        # Indented, so that a model cannot pass its text off as ours.
+        line("\n".join(f"  {each}" for each in as_text(message_text(message), _MESSAGE_SHOWN).splitlines()))
+    for name, link in links.items():
+        line(f"\n{name}: {link}")
+
+
+@click.command()
+@click.argument("trace_id", required=False)
+@reads_run
+@json_option
+@click.option("--step", type=int)
+@click.option("--sample", help="The sample_index.")
+@click.option("--rollout", type=int, help="The rollout_n.")
+@click.option("--trial", help="The Tune trial's id.")
+@click.option("--validation", is_flag=True, help="Look among validation rollouts, not training ones.")
+@click.option("--worst", is_flag=True, help="The lowest reward.")
+@click.option("--best", is_flag=True, help="The highest reward.")
+@click.option("--slowest", is_flag=True, help="The longest time.")
+def show(run_dir: RunDir, trace_id: str | None, as_json: bool, validation: bool, **given: Any) -> None:
+    """One rollout: its spans, conversation, tool calls and reward. Name it by TRACE_ID or by the options."""
+    picks = [name for name in _ORDERS if given.pop(name)]
+    by_options = bool(picks) or any(value is not None for value in given.values())
+    if len(picks) > 1 or by_options == bool(trace_id):
+        raise click.UsageError("give a trace id, or --step --sample --rollout, or one of --worst, --best and --slowest")
+    chosen = rollout_filter(
+        step=given["step"], sample_index=given["sample"], rollout_n=given["rollout"], trial=given["trial"]
+    )
+    with Run(run_dir, _live_payloads=False) as run:
+        trace = run.trace(
+            trace_id or _choose(run, f"{chosen} AND validate = {validation}", picks[0] if picks else None)
+        )
+    if as_json:
+        identity = {key: trace.root.attributes.get(key) for key in keys.IDENTITY}
+        print_json({**identity, **dataclasses.asdict(trace), "links": _links(run_dir, trace)})
+    else:
+        _print_trace(trace, _links(run_dir, trace))

@@ -1,0 +1,71 @@
+"""`otel-rollout status`"""
+
+import contextlib
+import time
+from typing import Any
+
+import click
+
+from otel_rollout._journal.layout import RunDir
+from otel_rollout.analysis._status import run_status
+from otel_rollout.cli._options import json_option, reads_run
+from otel_rollout.cli._output import line, print_json, table_of
+
+_SHOWN = 30
+_WATCH_S = 2
+_COLUMNS = {
+    "step": "step",
+    "sample": "sample_index",
+    "rollout": "rollout_n",
+    "state": "state",
+    "age s": "age_s",
+    "in span": "where",
+    "for s": "span_age_s",
+    "host": "host",
+    "pid": "pid",
+    "trace": "short_id",
+}
+
+
+def _print_traces(title: str, rows: list[dict[str, Any]]) -> None:
+    shown = [
+        row | {"where": f"{row['span']} [{row['span_kind'] or 'other'}]", "short_id": row["trace_id"][:12]}
+        for row in rows[:_SHOWN]
+    ]
+    table_of(f"{title} ({len(rows)})", _COLUMNS, shown)
+    if rows[_SHOWN:]:
+        line(f"and {len(rows) - _SHOWN} more; --json has all", "dim")
+
+
+def _print_status(found: dict[str, Any]) -> None:
+    line(f"Run {found['run_id']}", "bold")
+    _print_traces("Open rollouts, oldest first", [row for row in found["open"] if row["in_rollout"]])
+    _print_traces("Other open work", [row for row in found["open"] if not row["in_rollout"]])
+    if not found["open"]:
+        line("Nothing is open.")
+    if any(row["state"] == "unknown" for row in found["open"]):
+        line("unknown: that host's shipper is silent. If the host died, run `otel-rollout export --close-open`.", "dim")
+    _print_traces("Running when their process ended", found["interrupted"])
+    columns = {name: name for name in ("host", "sent", "backlog", "rejected", "dropped")}
+    table_of("Exporters", {"exporter": "destination", **columns, "last error": "last_error"}, found["exporters"])
+    columns = {"host": "host", "spans": "spans", "dropped": "dropped", "shipper pid": "shipper_pid"}
+    table_of("Hosts", columns, found["hosts"][:_SHOWN])
+    for notice in dict.fromkeys(notice for host in found["hosts"] for notice in host["notices"]):
+        line(f"- {notice}", "dim")
+
+
+@click.command()
+@reads_run
+@json_option
+@click.option("--watch", is_flag=True, help=f"Refresh every {_WATCH_S} seconds, until Ctrl-C.")
+def status(run_dir: RunDir, as_json: bool, watch: bool) -> None:
+    """What is open now, what was running at a crash, and each exporter's backlog."""
+    with contextlib.suppress(KeyboardInterrupt):
+        while True:
+            found = run_status(run_dir)
+            if watch and not as_json:
+                click.clear()
+            (print_json if as_json else _print_status)(found)
+            if not watch:
+                return
+            time.sleep(_WATCH_S)

@@ -1,0 +1,75 @@
+"""`otel-rollout summary`"""
+
+from typing import Any
+
+import click
+
+from otel_rollout._journal.layout import RunDir, RunError
+from otel_rollout.analysis import Run
+from otel_rollout.analysis._report.data import evenly
+from otel_rollout.analysis._summary import summarise
+from otel_rollout.cli._options import json_option, reads_run
+from otel_rollout.cli._output import as_text, line, print_json, table, table_of
+
+_STEPS_SHOWN = 25
+_PARTS_SHOWN = 4
+_LISTED = 10
+
+
+def _print_steps(title: str, steps: list[dict[str, Any]]) -> None:
+    shown = [
+        step
+        | {f"part {name}": mean for name, mean in step["reward_parts"].items()}
+        | {"flat": f"{step['zero_variance_groups']}/{step['groups']}"}
+        for step in evenly(steps, _STEPS_SHOWN)
+    ]
+    parts = list(dict.fromkeys(name for step in shown for name in step["reward_parts"]))
+    columns = {"experiment": "experiment_name"} if len({step["experiment_name"] for step in steps}) > 1 else {}
+    columns |= {"trial": "trial", "step": "step", "rollouts": "rollouts", "reward": "reward_mean", "std": "reward_std"}
+    columns |= {"min": "reward_min", "max": "reward_max"}
+    columns |= {f"{name} " if name in columns else name: f"part {name}" for name in parts[:_PARTS_SHOWN]}
+    columns |= {"failed": "with_failures", "flat groups": "flat", "time s": "duration_s", "tail s": "tail_s"}
+    columns |= {"tokens in": "input_tokens", "tokens out": "output_tokens"}
+    table_of(title, columns, shown)
+    if len(shown) < len(steps) or parts[_PARTS_SHOWN:]:
+        counts = f"{len(shown)} of {len(steps)} steps and {len(parts[:_PARTS_SHOWN])} of {len(parts)} reward parts"
+        line(f"{counts} are shown; --json has all", "dim")
+
+
+def print_summary(found: dict[str, Any]) -> None:
+    line(f"Run {found['run_id']}", "bold")
+    _print_steps("Training", found["steps"])
+    _print_steps("Validation", found["validation"])
+    if not found["steps"] and not found["validation"]:
+        line("No rollouts yet. `otel-rollout status` shows what is running, and `otel-rollout sql spans` all the rest.")
+    columns = {"trial": "trial", "step": "step", "sample": "sample_index", "rollouts": "size", "reward": "reward"}
+    table_of("Latest groups with zero reward variance", columns, found["zero_variance_groups"][: _LISTED // 2])
+    failures = [
+        row | {"first_message": as_text(row["first_message"], 80), "first_trace_id": row["first_trace_id"][:12]}
+        for row in found["failures"][:_LISTED]
+    ]
+    columns = {name: name for name in ("kind", "name", "error", "count")}
+    table_of("Failures", columns | {"first message": "first_message", "first trace": "first_trace_id"}, failures)
+    if found["phases"]:
+        table("Time by phase", ["phase", "seconds"], list(found["phases"].items())[: 2 * _LISTED])
+    if found["verdicts"]:
+        line("\nVerdicts", "bold")
+    for verdict in found["verdicts"]:
+        line(f"- {' '.join(verdict.splitlines())}")
+
+
+@click.command()
+@reads_run
+@json_option
+@click.option("--step", type=int, help="Only this step.")
+def summary(run_dir: RunDir, as_json: bool, step: int | None) -> None:
+    """Rewards, failures and time by step, then verdicts in plain words."""
+    with Run(run_dir, _live_payloads=False) as run:
+        found = summarise(run, step)
+        if step is not None and not (found["steps"] or found["validation"] or found["phases"]):
+            (known,) = run.sql("SELECT min(step) AS low, max(step) AS high FROM spans")
+            there = (
+                "it has no steps" if known["low"] is None else f"its steps go from {known['low']} to {known['high']}"
+            )
+            raise RunError(f"run {run.run_id} has no step {step}; {there}")
+    (print_json if as_json else print_summary)(found)
