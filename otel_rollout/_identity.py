@@ -5,8 +5,9 @@ import json
 import os
 import re
 import socket
+import threading
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from otel_rollout._guard import warn_once_per_job
@@ -14,6 +15,9 @@ from otel_rollout._settings import VARIABLES, Settings, variable
 
 LAUNCHER_VARIABLE = "_OTEL_ROLLOUT_LAUNCHER"
 DEFAULT_DIRECTORY = "rollout_traces"
+
+_claiming = threading.RLock()
+_replaced: dict[str, str | None] = {}
 
 
 def host_name() -> str:
@@ -48,10 +52,6 @@ class Launch:
             LAUNCHER_VARIABLE: json.dumps(asdict(self)),
         }
 
-    def directory_here(self, settings: Settings) -> Path:
-        """A host's own OTEL_ROLLOUT_DIR beats the launcher's."""
-        return Path(self.cwd, settings.directory or self.directory)
-
 
 def inherited_launch(settings: Settings) -> Launch | None:
     text = variable(LAUNCHER_VARIABLE)
@@ -73,6 +73,44 @@ def new_launch(settings: Settings, default_mlflow_uri: str | None = None) -> Lau
         pid=os.getpid(),
         default_mlflow_uri=default_mlflow_uri or f"sqlite:///{cwd / 'mlflow.db'}",
     )
+
+
+def claim_launch(settings: Settings, default_mlflow_uri: str | None = None) -> Launch:
+    """Settle which run this is, and hand it down to the processes that this one will start.
+
+    It also runs just before a fork, while other libraries hold their locks, so it must stay this small.
+    """
+    with _claiming:
+        launch = inherited_launch(settings) or new_launch(settings, default_mlflow_uri)
+        # A host's own OTEL_ROLLOUT_DIR beats the launcher's.
+        launch = replace(launch, directory=str(Path(launch.cwd, settings.directory or launch.directory)))
+        hand_down(launch.variables())
+        return launch
+
+
+def hand_down(variables: dict[str, str]) -> None:
+    for name, value in variables.items():
+        if os.environ.get(name) != value:
+            _replaced.setdefault(name, os.environ.get(name))
+            os.environ[name] = value
+
+
+def take_back() -> None:
+    """Restore the variables, so that the next run is a new one."""
+    while _replaced:
+        name, value = _replaced.popitem()
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+
+
+def _after_fork() -> None:
+    global _claiming
+    _claiming = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_after_fork)
 
 
 def _fresh_run_id() -> str:

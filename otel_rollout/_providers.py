@@ -5,7 +5,7 @@ import random
 import sys
 
 from opentelemetry import trace
-from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.resources import OTELResourceDetector, Resource
 from opentelemetry.sdk.trace import SpanLimits, TracerProvider
 from opentelemetry.sdk.trace.id_generator import IdGenerator
 
@@ -29,9 +29,9 @@ class PrivateIds(IdGenerator):
 
 
 def own_provider(default_service_name: str, run_id: str | None) -> TracerProvider:
-    resource = Resource.create({keys.HOST_NAME: host_name(), keys.PID: os.getpid()})
-    if str(resource.attributes.get(keys.SERVICE_NAME)).startswith("unknown_service"):
-        resource = resource.merge(Resource({keys.SERVICE_NAME: default_service_name}))
+    # Not Resource.create: it needs a thread pool, which Python refuses once it is exiting.
+    resource = Resource({keys.SERVICE_NAME: default_service_name, keys.HOST_NAME: host_name(), keys.PID: os.getpid()})
+    resource = resource.merge(Resource({"telemetry.sdk.language": "python"})).merge(OTELResourceDetector().detect())
     if run_id:
         resource = resource.merge(Resource({keys.RUN_ID: run_id}))
     # The SDK's limits would evict identity and cut JSON mid-way. Payloads have their own limit.

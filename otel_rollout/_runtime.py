@@ -11,10 +11,11 @@ from opentelemetry.sdk.trace.export import SpanExporter
 
 from otel_rollout import _keys as keys
 from otel_rollout._guard import guarded
+from otel_rollout._identity import LAUNCHER_VARIABLE, claim_launch, take_back
 from otel_rollout._providers import application_provider
 from otel_rollout._recorder import Recorder, State
 from otel_rollout._session import Session, Setup
-from otel_rollout._settings import read_settings, sdk_disabled, switched_on
+from otel_rollout._settings import read_settings, sdk_disabled, switched_on, variable
 from otel_rollout._shipper.destinations import problem_with
 
 _lock = threading.RLock()
@@ -125,7 +126,7 @@ def _stop(wait: bool) -> None:
         session.closed = True
         with guarded:
             session.finish(wait)
-        session.restore_environment()
+        take_back()
 
 
 def recorder() -> Recorder | None:
@@ -150,6 +151,21 @@ def recorder() -> Recorder | None:
 def session() -> Session | None:
     current = recorder()
     return current if isinstance(current, Session) else None
+
+
+def _session_if_claimed() -> Session | None:
+    """Also for a process that made no span itself, but whose children did."""
+    return session() if isinstance(State.recorder, Session) or variable(LAUNCHER_VARIABLE) else None
+
+
+def claim_run_for_children() -> None:
+    """Children that start before their parent's first span would each begin a run of their own."""
+    if isinstance(State.recorder, Session):
+        State.recorder.claim_run()
+    elif switched_on():
+        claim_launch(read_settings())
+        atexit.unregister(_finish_at_exit)
+        atexit.register(_finish_at_exit)
 
 
 def prepare() -> None:
@@ -179,8 +195,8 @@ def flush(timeout_s: float = 30) -> bool:
     if not timeout_s >= 0:
         raise ValueError(f"timeout_s must be zero or more, not {timeout_s!r}")
     with guarded:
-        if isinstance(State.recorder, Session):
-            return State.recorder.flush(timeout_s)
+        if current := _session_if_claimed():
+            return current.flush(timeout_s)
         provider = application_provider()
         return provider.force_flush(int(timeout_s * 1000)) if isinstance(provider, TracerProvider) else True
     return False
@@ -189,13 +205,15 @@ def flush(timeout_s: float = 30) -> bool:
 def shutdown() -> None:
     """End the run as the process's exit would: wait for delivery, up to the exit timeout. Safe to repeat."""
     with _lock:
+        with guarded:
+            _session_if_claimed()
         _stop(wait=True)
 
 
 def _finish_at_exit() -> None:
     with guarded:
-        if isinstance(State.recorder, Session):
-            State.recorder.finish(wait=False)
+        if current := _session_if_claimed():
+            current.finish(wait=False)
 
 
 def _after_fork() -> None:

@@ -1,11 +1,11 @@
 """Tracing, switched on: the provider, the run, and the ways out to the exporters."""
 
 import contextlib
-import os
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from opentelemetry import trace
@@ -14,7 +14,7 @@ from opentelemetry.sdk.trace.export import ConsoleSpanExporter, SpanExporter
 
 from otel_rollout import _keys as keys
 from otel_rollout._guard import warn_once_per_job
-from otel_rollout._identity import Launch, inherited_launch, new_launch
+from otel_rollout._identity import Launch, claim_launch, hand_down, inherited_launch
 from otel_rollout._in_process import InProcessExport
 from otel_rollout._journal.layout import RunDir
 from otel_rollout._journal.processor import JournalProcessor
@@ -54,7 +54,6 @@ class Session(Recorder):
         self.project_name: str | None = None
         self._lock = threading.RLock()
         self._launch: Launch | None = None
-        self._replaced_variables: dict[str, str | None] = {}
         self._recordings: dict[str | None, Recording] = {}
         self._exporter_names: list[str] = []
         self._has_unusable_exporter = False
@@ -126,20 +125,14 @@ class Session(Recorder):
         return {key: MASK if hides(key, value) else value for key, value in self.provider.resource.attributes.items()}
 
     def claim_run(self) -> Launch:
-        """Settle which run this is, and hand it down to the processes that this one will start."""
-        with self._lock:
-            if self._launch is None:
-                settings = self.settings
-                self._launch = inherited_launch(settings) or new_launch(settings, self.setup.default_mlflow_uri)
-                self._launch = replace(self._launch, directory=str(self._launch.directory_here(settings)))
-                self._hand_down(self._launch)
-            return self._launch
+        if self._launch is None:
+            self._launch = claim_launch(self.settings, self.setup.default_mlflow_uri)
+            self._hand_down(self._launch)
+        return self._launch
 
     def _hand_down(self, launch: Launch) -> None:
         from_code = {VARIABLES[name]: as_text(value) for name, value in self.setup.arguments.items()}
-        for name, value in (from_code | launch.variables()).items():
-            self._replaced_variables.setdefault(name, os.environ.get(name))
-            os.environ[name] = value
+        hand_down(from_code | launch.variables())
 
     @property
     def run_id(self) -> str:
@@ -151,7 +144,7 @@ class Session(Recorder):
             return found
         with self._lock:
             launch = self.claim_run()
-            run = RunDir(launch.directory_here(replace(self.settings, directory=None)) / (run_id or launch.run_id))
+            run = RunDir(Path(launch.directory, run_id or launch.run_id))
             found = self._recordings.setdefault(run.run_id, Recording(self, run))
             return self._recordings.setdefault(run_id, found)
 
@@ -173,7 +166,7 @@ class Session(Recorder):
 
     def _open_recordings(self) -> list[Recording]:
         """Also the run's own when only child processes wrote to it."""
-        if self._launch:
+        if self._launch or inherited_launch(self.settings):
             self.recording()
         return list(dict.fromkeys(self._recordings.values()))
 
@@ -204,10 +197,3 @@ class Session(Recorder):
             if self.ships and recording.host.journal.is_dir() and (wait or self.claim_run().is_ours):
                 with contextlib.suppress(FileNotFoundError):  # the user removed the run
                     wait_at_exit(recording.host, deadline - time.monotonic())
-
-    def restore_environment(self) -> None:
-        for name, value in self._replaced_variables.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value

@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import os
-import signal
 import sys
 import threading
 import time
@@ -150,8 +149,6 @@ def main() -> None:
     host = RunDir(Path(sys.argv[1])).host()
     lock_fd = int(sys.argv[2])
     os.set_inheritable(lock_fd, False)
-    signal.pthread_sigmask(signal.SIG_SETMASK, ())
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
     logging.getLogger().addHandler(_LogFile(host.shipper_log))
     try:
         Shipper(host, FileLock(host.shipper_lock, lock_fd)).run()

@@ -21,10 +21,9 @@ _CLOSING_WAIT_S = 1.5
 class Delivery:
     """The fate of the spans that have ended on this host by now, and of those that dead writers left open."""
 
-    def __init__(self, host: HostDir, variables: dict[str, str] | None = None) -> None:
+    def __init__(self, host: HostDir) -> None:
         self.host = host
         self.ledgers = [Ledger(host, destination) for destination in registered_destinations(host)]
-        self._variables = variables
         self._failed_traces = {ledger: FailedTraces(ledger) for ledger in self.ledgers}
         self._shipper_checked_at = 0.0
         with contextlib.closing(SpanCounter(host)) as counter:
@@ -42,7 +41,7 @@ class Delivery:
         if time.monotonic() - self._shipper_checked_at > 0.5:
             self._shipper_checked_at = time.monotonic()
             with contextlib.suppress(OSError):
-                ensure_shipper(self.host, self._variables)
+                ensure_shipper(self.host)
         time.sleep(_POLL_S)
 
     def backlog(self) -> dict[Ledger, int]:
@@ -69,20 +68,20 @@ class Delivery:
         return sum(ledger.totals(self.span_counts)["rejected"] for ledger in self.ledgers)
 
 
-def flush_host(host: HostDir, deadline: float, variables: dict[str, str] | None = None) -> bool:
+def flush_host(host: HostDir, deadline: float) -> bool:
     if not registered_destinations(host):
         return True
-    delivery = Delivery(host, variables)
+    delivery = Delivery(host)
     while (behind := delivery.backlog()) and time.monotonic() < deadline:
         delivery.pause()
     notices.relay(host)
     return not behind and not delivery.rejected()
 
 
-def wait_at_exit(host: HostDir, timeout_s: float, variables: dict[str, str] | None = None) -> None:
+def wait_at_exit(host: HostDir, timeout_s: float) -> None:
     """Wait for the backends that are working, then say what is left and how to send it."""
     began = time.monotonic()
-    delivery = Delivery(host, variables)
+    delivery = Delivery(host)
     next_word = began + 3
     with contextlib.suppress(KeyboardInterrupt):
         while time.monotonic() - began < timeout_s:

@@ -5,6 +5,7 @@ import functools
 import os
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -16,7 +17,7 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from otel_rollout._guard import warn_once
 from otel_rollout._identity import new_launch
-from otel_rollout._journal.layout import HostDir, RunDir, RunError
+from otel_rollout._journal.layout import HEARTBEAT_STALE_S, HostDir, RunDir, RunError
 from otel_rollout._journal.raw import RawReader, close_open_spans
 from otel_rollout._journal.reading import SpanCounter
 from otel_rollout._settings import VARIABLES, parse_names, read_settings, variable
@@ -34,6 +35,11 @@ from otel_rollout.cli._options import json_option, reads_run
 from otel_rollout.cli._output import line, print_json
 
 _ATTEMPTS = 4
+_OPEN_SPANS = {
+    "closed": "were closed as interrupted",
+    "unknown": "are open on a silent host. If it died, add --close-open to send them",
+    "open": f"are open in processes that are alive, or were {HEARTBEAT_STALE_S} s ago, and stay open",
+}
 
 
 def _destinations(run_dir: RunDir, names: tuple[str, ...]) -> list[Destination]:
@@ -52,21 +58,17 @@ def _destinations(run_dir: RunDir, names: tuple[str, ...]) -> list[Destination]:
 
 
 def _close_open(run_dir: RunDir, close: bool) -> None:
-    closed = left = 0
+    counts: Counter[str] = Counter()
     for host in run_dir.hosts():
         for segment in host.raw_segments():
-            if host.open_outcome(segment) == "open":
-                continue
-            with contextlib.suppress(FileNotFoundError):
-                if close:
-                    closed += close_open_spans(segment.path, host.writer_file(segment.writer), seal=False)
-                elif not host.fresh_heartbeat():
-                    with RawReader(segment.path) as reader:
-                        left += len(reader.open)
-    if closed:
-        click.echo(f"Closed {closed} open spans as interrupted.", err=True)
-    if left:
-        click.echo(f"{left} spans are open on a silent host. If it died, add --close-open to send them.", err=True)
+            outcome = host.open_outcome(segment)
+            with contextlib.suppress(FileNotFoundError), RawReader(segment.path) as reader:
+                if close and outcome == "unknown":
+                    counts["closed"] += close_open_spans(segment.path, host.writer_file(segment.writer), seal=False)
+                else:
+                    counts[outcome] += len(reader.open)
+    for outcome, count in (+counts).items():
+        click.echo(f"{count} spans {_OPEN_SPANS[outcome]}.", err=True)
 
 
 def _span_counts(host: HostDir) -> dict[str, int]:

@@ -26,9 +26,7 @@ def _carry_to_pool(original: Any) -> Any:
 
 
 def _claim_run(*_: object) -> None:
-    # Children that start before the parent's first span would each begin a run of their own.
-    if session := _runtime.session():
-        session.claim_run()
+    _runtime.claim_run_for_children()
 
 
 def _before_fork() -> None:

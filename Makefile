@@ -1,0 +1,72 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# Ray, MLflow, Weave and wandb call home by default, so the tests get a network with nothing but loopback.
+OFFLINE := $(BIN)/python scripts/loopback_only.py
+MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+
+.PHONY: demo test test-all test-slow test-versions lint bench soak clean
+
+demo: .venv/demo.stamp
+	$(BIN)/otel-rollout demo
+
+test: .venv/dev.stamp
+	$(OFFLINE) $(BIN)/pytest -m "not slow"
+
+test-all: test test-slow
+
+test-slow: .venv/dev.stamp .venv-frameworks/stamp .venv-weave-server/stamp .peers/stamp
+	$(BIN)/python -m build --wheel --outdir dist .
+	$(BIN)/pip wheel --quiet --wheel-dir dist/dependencies dist/*.whl hatchling
+	$(OFFLINE) $(BIN)/pytest -m slow
+
+# The tests that need no backend, on other Pythons and on the oldest dependencies that pyproject.toml allows.
+test-versions: .venv/dev.stamp
+	$(BIN)/pip install --quiet uv
+	scripts/test_versions.sh
+
+lint: .venv/dev.stamp
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: .venv/dev.stamp .venv-frameworks/stamp .venv-logfire/stamp
+	$(OFFLINE) $(BIN)/python -m benchmarks
+
+soak: .venv/dev.stamp
+	$(OFFLINE) $(BIN)/python -m benchmarks.soak
+
+clean:
+	rm -rf .venv .venv-* .peers dist
+
+.venv/demo.stamp: pyproject.toml otel_rollout_autoload.pth
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable ".[mlflow]"
+	touch $@
+
+.venv/dev.stamp: pyproject.toml otel_rollout_autoload.pth
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@ .venv/demo.stamp
+
+.venv-frameworks/stamp: pyproject.toml tests/slow/frameworks.txt
+	$(PYTHON) -m venv .venv-frameworks
+	.venv-frameworks/bin/pip install --quiet torch==2.13.0
+	.venv-frameworks/bin/pip install --quiet --requirement tests/slow/frameworks.txt --editable ".[mlflow]"
+	.venv-frameworks/bin/pip install --quiet --no-deps verl==0.9.1 sglang==0.5.2 finetrainers==0.2.0
+	.venv-frameworks/bin/hf download $(MODEL) --include '*.json' --include '*.txt' --include model.safetensors
+	touch $@
+
+# The last release that ships W&B's in-memory trace server.
+.venv-weave-server/stamp:
+	$(PYTHON) -m venv .venv-weave-server
+	.venv-weave-server/bin/pip install --quiet 'weave[trace-server]==0.53.12'
+	touch $@
+
+.venv-logfire/stamp:
+	$(PYTHON) -m venv .venv-logfire
+	.venv-logfire/bin/pip install --quiet logfire
+	touch $@
+
+.peers/stamp:
+	micromamba create --quiet --yes --prefix $(CURDIR)/.peers --channel conda-forge otel-tui docker-compose
+	touch $@

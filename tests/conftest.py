@@ -1,0 +1,59 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from otel_rollout import RolloutTraceConfig, _guard, shutdown
+from otel_rollout.testing import capture_spans
+from tests.support.receiver import Receiver
+from tests.support.workspace import Workspace
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
+settings.load_profile("seeded")
+
+SETTINGS = ("OTEL_", "_OTEL_", "MLFLOW_TRACKING", "MLFLOW_EXPERIMENT", "WANDB_API", "WANDB_BASE", "SLURM_")
+
+
+def forget_settings():
+    for name in [name for name in os.environ if name.startswith(SETTINGS)]:
+        del os.environ[name]
+
+
+forget_settings()
+
+
+@pytest.fixture(autouse=True)
+def no_internal_errors():
+    """Training never sees an error of ours, so every test looks for them."""
+    yield
+    RolloutTraceConfig.reset()
+    shutdown()
+    forget_settings()
+    errors = dict(_guard.internal_errors)
+    _guard.internal_errors.clear()
+    _guard._told.clear()
+    assert not errors
+
+
+@pytest.fixture
+def captured():
+    with capture_spans() as capture:
+        yield capture
+
+
+@pytest.fixture
+def work(tmp_path, request):
+    workspace = Workspace(tmp_path)
+    if request.node.get_closest_marker("slow"):
+        workspace.timeout_s = 600
+    yield workspace
+    workspace.close()
+
+
+@pytest.fixture
+def receiver(work):
+    """Programs in `work` send to it."""
+    server = Receiver()
+    work.env["OTEL_EXPORTER_OTLP_ENDPOINT"] = server.url
+    yield server
+    server.stop()

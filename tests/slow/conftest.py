@@ -1,0 +1,82 @@
+"""The real peers. One that is missing fails its tests; none is skipped."""
+
+import contextlib
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.workspace import ROOT, eventually, free_port
+
+PROGRAMS = Path(__file__).parent / "programs"
+FRAMEWORKS = ROOT / ".venv-frameworks/bin"
+PEERS = ROOT / ".peers/bin"
+WEAVE_KEY = "k" * 40
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if Path(__file__).parent in item.path.parents:
+            item.add_marker(pytest.mark.slow)
+
+
+@contextlib.contextmanager
+def serving(command, port, **options):
+    options = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, **options}
+    process = subprocess.Popen(list(map(str, command)), start_new_session=True, **options)
+
+    def is_listening():
+        assert process.poll() is None, f"{command[0]} ended"
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", port)) == 0
+
+    try:
+        eventually(is_listening, 240)
+        yield f"http://127.0.0.1:{port}"
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+@contextlib.contextmanager
+def mlflow_serving(folder, *options, **env):
+    import requests
+
+    port = free_port()
+    command = [sys.executable, "-m", "mlflow", "server", "--workers", 1, "--port", port, *options]
+    env = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"} | env
+    with serving([*command, "--backend-store-uri", f"sqlite:///{folder}/mlflow.db"], port, cwd=folder, env=env) as url:
+        requests.get(f"{url}/health", timeout=120)
+        yield url
+
+
+@pytest.fixture(scope="session")
+def mlflow_server(tmp_path_factory):
+    with mlflow_serving(tmp_path_factory.mktemp("mlflow")) as url:
+        yield url
+
+
+@pytest.fixture(scope="session")
+def weave_server():
+    """The variables that point a client at it."""
+    port = free_port()
+    with serving([ROOT / ".venv-weave-server/bin/python", PROGRAMS / "weave_server.py", port, WEAVE_KEY], port) as url:
+        yield {"WANDB_BASE_URL": url, "WANDB_API_KEY": WEAVE_KEY, "WEAVE_USE_SERVER_CACHE": "false"}
+
+
+@contextlib.contextmanager
+def browser_page():
+    from playwright.sync_api import sync_playwright
+
+    quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+    assert shutil.which("chromium"), "install chromium"
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=quiet)
+        yield browser.new_page(viewport={"width": 1400, "height": 1000})
+        browser.close()

@@ -1,0 +1,148 @@
+import collections
+import contextlib
+import json
+import os
+import shutil
+import subprocess
+import tempfile
+
+import pytest
+
+from otel_rollout.analysis import open_run
+from tests.slow.conftest import FRAMEWORKS, PROGRAMS, serving
+from tests.support.workspace import eventually, free_port, notices
+
+RAY = FRAMEWORKS / "ray"
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    """Two nodes that were running before any variable was set, except for each one's own directory."""
+    folder, (port, dashboard) = tmp_path_factory.mktemp("nodes"), (free_port(), free_port())
+    start = [RAY, "start", "--block", "--node-ip-address=127.0.0.1", "--num-cpus=2", "--object-store-memory=100000000"]
+    with contextlib.ExitStack() as stack:
+        scratch = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
+        head = [*start, "--head", f"--port={port}", f"--dashboard-port={dashboard}", f"--temp-dir={scratch}"]
+        second_port = free_port()
+        second = [
+            *start,
+            f"--address=127.0.0.1:{port}",
+            f"--node-manager-port={second_port}",
+            f"--dashboard-agent-listen-port={free_port()}",
+        ]
+        for name, command, ready_port in (("one", head, dashboard), ("two", second, second_port)):
+            env = os.environ | {"OTEL_ROLLOUT_DIR": str(folder / name), "PATH": f"{FRAMEWORKS}:{os.environ['PATH']}"}
+            stack.enter_context(serving(command, ready_port, env=env, cwd=folder))
+        yield folder, f"127.0.0.1:{port}", f"http://127.0.0.1:{dashboard}"
+
+
+def test_context_crosses_calls_on_a_running_cluster_and_dead_actors_lose_nothing(work, receiver, cluster):
+    folder, address, _ = cluster
+    (work.path / "marks").mkdir(), (work.path / "without").mkdir()
+    (work.path / "without/otel_rollout.py").write_text("raise ImportError")
+    env = {"RAY_ADDRESS": address, "MARKS": work.path / "marks", "WITHOUT_PACKAGE": work.path / "without"}
+    result = work.call(FRAMEWORKS / "python", PROGRAMS / "ray_calls.py", OTEL_EXPORTER_OTLP_HEADERS="key=secret", **env)
+    assert "Set it on each node before `ray start`" in notices(result.stderr)[0]
+    eventually(lambda: len(receiver.of_kind("rollout")) == 5 and len(receiver.of_kind("op")) == 14)
+
+    roots = {span.span_id: span for span in receiver.of_kind("rollout")}
+    inside = [span for span in receiver.of_kind("op") if span.output != "outside"]
+    labels = ["task", "generator task", "method", "generator", "async method", "async generator"]
+    assert collections.Counter(span.output for span in inside) == dict.fromkeys(labels, 2)
+    assert all(span.attributes["rollout_n"] == roots[span.parent_id].attributes["rollout_n"] for span in inside)
+    assert [(span.parent_id, span.attributes.get("step")) for span in receiver.spans if span.output == "outside"] == [
+        (None, None)
+    ] * 2
+    assert [span.attributes["rollout.reward"] for span in receiver.of_kind("annotation")] == [0.5] * 2
+    assert {span.attributes["sample_index"] for span in roots.values() if span.outcome == "interrupted"} == {
+        "killed",
+        "shut down",
+    }
+    (run_id,) = {span.resource["rollout.run_id"] for span in receiver.spans}
+
+    # The nodes' directories, copied together, are one run. On one machine they share a host name, so give them two.
+    for node in ("one", "two"):
+        (host,) = (folder / node / run_id / "hosts").iterdir()
+        eventually(lambda host=host: not list((host / "journal").iterdir()))
+        shutil.copytree(host, work.traces / run_id / "hosts" / node)
+    with open_run(work.traces) as run:
+        assert run.sql("SELECT reward FROM rollouts WHERE step = 3") == [{"reward": 0.5}] * 2
+        assert run.sql("SELECT count(*) AS n FROM spans") == [{"n": len(receiver.spans)}]
+
+
+@pytest.mark.parametrize("way", ["the submitter's variables", "the job's runtime_env"])
+def test_ray_job_submit(work, receiver, cluster, way):
+    program = "import ray, otel_rollout as o; ray.init(); op = o.rollout_trace_op(abs); op(1); ray.get(ray.remote(lambda: op(2)).remote())"
+    command = [RAY, "job", "submit", "--address", cluster[2]]
+    if way == "the job's runtime_env":
+        command += ["--runtime-env-json", json.dumps({"env_vars": dict(work.env)})]
+        work.env.clear()
+    work.call(*command, "--", "python", "-c", program)
+    eventually(lambda: len(receiver.spans) == 2)
+    assert len({span.resource["rollout.run_id"] for span in receiver.spans}) == 1
+    assert len({span.resource["process.pid"] for span in receiver.spans}) == 2
+
+
+def test_tune_and_train(work, receiver):
+    result = work.call(FRAMEWORKS / "python", PROGRAMS / "ray_tune_train.py", TUNE_GLOBAL_CHECKPOINT_S="424242")
+    assert "trials=3 failed_trials=1 tune_reports=7 train_workers=2 train_reports=6" in result.stdout
+    tuner, trainer = sorted(receiver.of_kind("run"), key=lambda span: span.name, reverse=True)
+    trials = {span.span_id: span for span in receiver.of_kind("trial")}
+    assert sorted(
+        (span.input["lr"], span.attributes.get("error.type"), span.parent_id) for span in trials.values()
+    ) == [
+        (0.01, None, tuner.span_id),
+        (0.1, None, tuner.span_id),
+        (1.0, "FloatingPointError", tuner.span_id),
+    ]
+    assert {key[14:]: value for key, value in tuner.attributes.items() if key.startswith("rollout.setup.")} == {
+        "entry_point": "Tuner.fit",
+        "searcher": "BasicVariantGenerator",
+        "scheduler": "Custom",
+        "callbacks": '{"CustomLoggerCallback": 1}',
+        "storage": "local",
+        "variables": ["TUNE_GLOBAL_CHECKPOINT_S"],
+        "wandb": False,
+        "mlflow": False,
+    }
+    assert (trainer.attributes["rollout.setup.trainer"], trainer.attributes["rollout.setup.callbacks"]) == (
+        "DataParallelTrainer",
+        '{"CustomCallback": 1}',
+    )
+    exported = str([(span.attributes, span.resource, span.proto.events) for span in receiver.spans])
+    assert not [word for word in ("Private", "CountReports", "'424242'") if word in exported]
+
+    rollouts = receiver.of_kind("rollout")
+    assert len(rollouts) == 7
+    assert all(
+        trials[span.proto.links[0].span_id.hex()].attributes["rollout.trial"] == span.attributes["rollout.trial"]
+        for span in rollouts
+    )
+    assert work.sql("SELECT count(*) FROM steps") == [(7,)], "trials are never merged"
+    workers = {
+        span.span_id: span.attributes["rollout.rank"] for span in receiver.spans if span.parent_id == trainer.span_id
+    }
+    assert sorted((workers[span.parent_id], span.output) for span in receiver.spans if span.name == "abs") == [
+        (0, 0),
+        (1, 1),
+    ]
+    assert work.sql("SELECT rank, count(*) FROM metrics WHERE name = 'loss' GROUP BY 1 ORDER BY 1") == [
+        (0, 3),
+        (1, 3),
+        (None, 7),
+    ]
+
+
+def test_set_up_names_are_rays_own_or_custom(work):
+    program = """
+import ray.tune
+from ray.tune.search import ConcurrencyLimiter, Repeater, Searcher
+from ray.tune.schedulers import ASHAScheduler
+from otel_rollout.integrations.ray import setup_tags as tags
+Impostor = type("AsyncHyperBandScheduler", (), {"__module__": "ray.tune.schedulers.async_hyperband"})
+Mine = type("Mine", (Searcher,), {})
+print(tags.class_name(ASHAScheduler()), tags.class_name(Impostor()), tags.searcher_name(ConcurrencyLimiter(Repeater(Mine()), 1)))
+print([tags.storage_type(*case) for case in (("gs", None), ("s3", None), ("ftp", None), ("s3", True))])
+"""
+    found = subprocess.run([FRAMEWORKS / "python", "-c", program], capture_output=True, text=True, check=True).stdout
+    assert found == "AsyncHyperBandScheduler Custom Custom\n['gcs', 's3', 'other', 'custom']\n"

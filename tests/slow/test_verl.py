@@ -1,0 +1,117 @@
+import collections
+import statistics
+
+import mlflow
+import pytest
+
+from tests.slow.conftest import FRAMEWORKS, PROGRAMS
+from tests.support.workspace import notices
+
+
+def train(work, *arguments, **env):
+    result = work.call(FRAMEWORKS / "python", PROGRAMS / "verl_training.py", *arguments, **env)
+    assert notices(result.stderr) == []
+    return result.stdout
+
+
+def assert_advantages_are_grpos(work):
+    groups = collections.defaultdict(list)
+    for group, reward, advantage in work.sql("SELECT group_id, reward, advantage FROM rollouts"):
+        groups[group].append((reward, advantage))
+    for rows in groups.values():
+        rewards = [reward for reward, _ in rows]
+        expected = [(reward - statistics.mean(rewards)) / (statistics.stdev(rewards) + 1e-6) for reward in rewards]
+        assert [advantage for _, advantage in rows] == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "exporters", "database"),
+    [
+        ("--trainer v0", "mlflow,otlp", "mlflow.db"),
+        # verl's own setting adds MLflow here, at verl's default place.
+        ("--trainer v1 --in-actor actor_rollout_ref.rollout.trace.backend=mlflow", "otlp", "mlruns.db"),
+    ],
+    ids=["v0", "v1 in an actor"],
+)
+def test_an_unchanged_run_is_whole_in_both_backends_when_it_returns(
+    work, receiver, tmp_path_factory, arguments, exporters, database
+):
+    env = {"OTEL_TRACES_EXPORTER": exporters, "TMPDIR": work.path, "RAY_TMPDIR": "/tmp"}
+    assert "rollouts=48 llm_calls=96 tool_calls=96 reward_sums=[14.0, 12.0, 14.0]" in train(
+        work, *arguments.split(), **env
+    )
+    assert [row["backlog"] for row in work.json("status")["exporters"]] == [0, 0]
+
+    rollouts, steps = receiver.of_kind("rollout"), {span.attributes["step"]: span for span in receiver.of_kind("step")}
+    identities = {tuple(span.attributes[key] for key in ("step", "sample_index", "rollout_n")) for span in rollouts}
+    assert (len(rollouts), len(identities), len(receiver.of_kind("llm")), len(receiver.of_kind("reward"))) == (
+        48,
+        48,
+        96,
+        48,
+    )
+    assert collections.Counter(span.name for span in receiver.of_kind("tool")) == {"calculator": 48, "lookup": 48}
+    assert [
+        sum(s.attributes["rollout.reward"] for s in rollouts if s.attributes["step"] == step) for step in (1, 2, 3)
+    ] == [14, 12, 14]
+    (failed,) = [span for span in receiver.spans if span.outcome != "ok"]
+    assert [failed.attributes[key] for key in ("step", "sample_index", "gen_ai.tool.name", "error.type")] == [
+        2,
+        105,
+        "calculator",
+        "ValueError",
+    ]
+    assert all(
+        [link.span_id.hex() for link in span.proto.links] == [steps[span.attributes["step"]].span_id]
+        for span in rollouts
+    )
+    in_step_2 = {span.name: span.attributes["step"] for span in receiver.spans if span.parent_id == steps[2].span_id}
+    assert {"gen": 2, "adv": 2, "update_actor": 2, "metrics": 2}.items() <= in_step_2.items()
+
+    client = mlflow.MlflowClient(f"sqlite:///{work.path / database}")
+    traces = client.search_traces(locations=[client.get_experiment_by_name("demo").experiment_id], max_results=500)
+    assert {trace.info.state for trace in traces} == {"OK"}
+    assert {span.span_id for trace in traces for span in trace.data.spans} == {span.span_id for span in receiver.spans}
+    (worst,) = [
+        trace for trace in traces if {each.name: each.value for each in trace.info.assessments}.get("reward") == -1
+    ]
+    assert (worst.info.request_preview, worst.info.response_preview) == ("What is 105+7?", "I give up.")
+    assert {
+        "step": "2",
+        "sample_index": "105",
+        "validate": "False",
+        "experiment_name": "run1",
+    }.items() <= worst.info.tags.items()
+    assert {each.name for each in worst.info.assessments} == {"reward", "reward_acc", "advantage"}
+
+    assert_advantages_are_grpos(work)
+    assert work.sql("SELECT DISTINCT staleness, drift_position FROM rollouts") == [(0, None)]
+    assert work.sql("SELECT value FROM metrics WHERE name = 'critic/score/mean' ORDER BY step") == [
+        (0.875,),
+        (0.75,),
+        (0.875,),
+    ]
+    assert "went to step 2, sample 105" in work.cli("summary").stdout
+    slowest = work.json("show", "--step", 3, "--slowest")
+    assert (slowest["sample_index"], slowest["transcript"][2]["role"]) == (102, "tool")
+
+
+@pytest.mark.parametrize("arguments", ["--trainer v0 --in-actor", "--trainer v1"])
+def test_a_custom_loop_with_no_index_split_groups_and_late_rewards(work, arguments):
+    train(work, "--unusual", *arguments.split(), OTEL_ROLLOUT_DIR=work.traces)
+    assert (
+        work.sql("SELECT list_sort(list(rollout_n)) FROM rollouts GROUP BY step, sample_index") == [([0, 1, 2, 3],)] * 9
+    )
+    assert work.sql(
+        "SELECT count(DISTINCT sample_index), bool_and(sample_index BETWEEN 1000 AND 2**53) FROM rollouts"
+    ) == [(6, True)]
+    assert work.sql("SELECT list_sort(list(reward)) FROM rollouts GROUP BY step") == [(list(range(12)),)] * 3
+    assert_advantages_are_grpos(work)
+    best = work.json("show", "--step", 1, "--best")
+    assert [span["name"] for span in best["root"]["children"]] == ["OneTurn.render", "LLMServerClient.generate"]
+    assert [message["role"] for message in best["transcript"]] == ["user", "assistant"]
+
+
+def test_with_tracing_off_verl_is_untouched(work):
+    source = "import sys, verl.utils.rollout_trace as t; print(hasattr(t.rollout_trace_op, '__wrapped__'), 'otel_rollout' in sys.modules)"
+    assert work.call(FRAMEWORKS / "python", "-c", source).stdout.splitlines()[-1] == "False False"

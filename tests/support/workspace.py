@@ -1,0 +1,119 @@
+"""Runs real programs and the real command in a scratch directory."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+from otel_rollout._journal.layout import find_run, list_runs
+from otel_rollout.analysis import open_run
+
+ROOT = Path(__file__).parents[2]
+PRELUDE = "import asyncio, os, signal, sys, time\nfrom otel_rollout import *\n"
+
+
+def eventually(condition, timeout_s=60):
+    deadline = time.monotonic() + timeout_s
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.05)
+    return result
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def notices(stderr):
+    """Our lines on stderr, less the one that every run prints and the progress at exit."""
+    ours = [line.partition("otel_rollout: ")[2] for line in stderr.splitlines() if "otel_rollout: " in line]
+    return [line for line in ours if not line.startswith(("recording", "sending"))]
+
+
+class Workspace:
+    def __init__(self, path):
+        self.path = path
+        self.traces = path / "rollout_traces"
+        self.env = {"OTEL_ROLLOUT_MIN_FREE_DISK": "0"}
+        self.timeout_s = 90
+        self._processes = []
+
+    def script(self, source, name="train.py"):
+        (self.path / name).write_text(PRELUDE + textwrap.dedent(source))
+        return name
+
+    def start(self, *command, **env):
+        process = subprocess.Popen(
+            list(map(str, command)),
+            cwd=self.path,
+            env=os.environ | self.env | {name: str(value) for name, value in env.items()},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+            start_new_session=True,
+        )
+        self._processes.append(process)
+        return process
+
+    def finish(self, process, status=0):
+        stdout, stderr = process.communicate(timeout=self.timeout_s)
+        assert process.returncode == status, stdout[-3000:] + stderr[-6000:]
+        assert "internal error" not in stderr + stdout, stderr[-6000:]
+        return subprocess.CompletedProcess(process.args, status, stdout, stderr)
+
+    def call(self, *command, status=0, **env):
+        return self.finish(self.start(*command, **env), status)
+
+    def python(self, source, status=0, **env):
+        return self.call(sys.executable, self.script(source), status=status, **env)
+
+    def spawn(self, source, **env):
+        """Returns once the program has printed its first line."""
+        process = self.start(sys.executable, "-u", self.script(source), **env)
+        assert process.stdout.readline(), process.stderr.read()
+        return process
+
+    def record(self, source, **env):
+        return self.python(source, OTEL_ROLLOUT_DIR="rollout_traces", **env)
+
+    def cli(self, *arguments, status=0, **env):
+        return self.call(sys.executable, "-m", "otel_rollout", *arguments, status=status, **env)
+
+    def json(self, *arguments, status=0, **env):
+        return json.loads(self.cli(*arguments, "--json", status=status, **env).stdout)
+
+    def sql(self, query):
+        with open_run(self.traces) as run:
+            return [tuple(row.values()) for row in run.sql(query)]
+
+    @property
+    def host(self):
+        return find_run(self.traces, None).host()
+
+    def shipper_pid(self):
+        return eventually(lambda: self.host.fresh_heartbeat().get("pid"))
+
+    def settle(self):
+        """Wait until the shipper has compacted everything and left."""
+        eventually(lambda: not self.host.raw_segments() and not self.host.fresh_heartbeat(), 120)
+
+    def close(self):
+        for process in self._processes:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+        # A shipper that cannot reach its backend would try for ten minutes.
+        for folder in {manifest.parents[1] for manifest in self.path.glob("*/*/run.json")}:
+            for run in list_runs(folder):
+                if pid := run.host().fresh_heartbeat().get("pid"):
+                    with contextlib.suppress(ProcessLookupError):
+                        os.kill(pid, signal.SIGKILL)

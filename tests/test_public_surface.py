@@ -1,0 +1,86 @@
+"""Programs are written against these. Add to them with care, and take nothing away."""
+
+import importlib
+import inspect
+import re
+
+import click
+import pytest
+
+import otel_rollout
+from otel_rollout._settings import VARIABLES
+from otel_rollout.cli import main
+from tests.support.workspace import ROOT
+
+NAMES = {
+    "otel_rollout": "RolloutTraceConfig annotate configure flush phase rollout_trace_attr rollout_trace_op set_reward shutdown training_step",
+    "otel_rollout.analysis": "Run RunError Span Trace open_run",
+    "otel_rollout.pipeline": "ActionState BaseAction Event EventHandler Pipeline PipelineError Trainer with_event",
+    "otel_rollout.testing": "Capture CapturedSpan capture_spans",
+    "otel_rollout.trackers": "BaseTracker DummyTracker MlflowTracker OtelTracker SequentialTracker Timer TimerDevice WandbTracker initialize_trackers",
+    "otel_rollout_exporters.mlflow": "MlflowSpanExporter",
+    "otel_rollout_exporters.weave": "WeaveSpanExporter",
+}
+PARAMETERS = {
+    "annotate": "ref reward parts values",
+    "configure": "project_name experiment_name exporters tokenizer tracer_provider directory run_id token2text "
+    "capture_content mask_keys mask max_payload_bytes export_ratio exit_timeout_s",
+    "flush": "timeout_s",
+    "rollout_trace_attr": "sample_index step rollout_n name validate trace group_id attributes",
+    "rollout_trace_op": "func name kind ignore",
+    "set_reward": "reward parts",
+}
+READER = "--dir --run --json"
+FLAGS = {
+    "run": "--exporter --dir --run",
+    "demo": "--exporter --dir --steps",
+    "doctor": "--json",
+    "export": f"{READER} --to --where --close-open",
+    "runs": "--dir --json",
+    "summary": f"{READER} --step",
+    "status": f"{READER} --watch",
+    "show": f"{READER} --step --sample --rollout --trial --validation --worst --best --slowest",
+    "group": f"{READER} --sample --step --validation",
+    "sql": f"{READER} --csv",
+    "report": f"{READER} -o --output --step",
+}
+ROLLOUT_VARIABLES = (
+    "DIR RUN_ID PROJECT EXPERIMENT TOKEN2TEXT CAPTURE_CONTENT MASK_KEYS MAX_PAYLOAD EXPORT_RATIO EXIT_TIMEOUT MAX_DISK "
+    "MIN_FREE_DISK GLOBAL_PROVIDER"
+)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_names(name):
+    module = importlib.import_module(name)
+    assert module.__all__ == NAMES[name].split()
+    assert all(callable(getattr(module, each)) for each in module.__all__)
+
+
+@pytest.mark.parametrize("name", PARAMETERS)
+def test_parameters(name):
+    assert list(inspect.signature(getattr(otel_rollout, name)).parameters) == PARAMETERS[name].split()
+
+
+def test_commands_and_flags():
+    commands = {name: main.get_command(None, name) for name in main.list_commands(None)}
+    found = {
+        name: {flag for each in command.params if isinstance(each, click.Option) for flag in each.opts}
+        for name, command in commands.items()
+    }
+    assert found == {name: set(flags.split()) for name, flags in FLAGS.items()}
+
+
+def test_variables():
+    assert [name[13:] for name in VARIABLES.values() if name.startswith("OTEL_ROLLOUT_")] == ROLLOUT_VARIABLES.split()
+
+
+def test_the_core_imports_no_exporter_command_or_analysis():
+    files = [
+        file
+        for file in (ROOT / "otel_rollout").rglob("*.py")
+        if not {"cli", "analysis", "__main__.py"} & set(file.parts)
+    ]
+    pattern = re.compile(r"^\s*(from|import) otel_rollout(_exporters|\.cli|\.analysis)", re.MULTILINE)
+    assert files
+    assert not [file for file in files if pattern.search(file.read_text())]
