@@ -42,6 +42,13 @@ def test_a_killed_process_loses_nothing(work, receiver, ending):
     assert stuck.proto.end_time_unix_nano >= stuck.proto.start_time_unix_nano
 
 
+def test_a_sigterm_handler_that_exits_interrupts_the_rollout(work, receiver):
+    process = work.spawn("    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))" + SLEEP)
+    process.terminate()
+    work.finish(process, status=0)
+    assert outcomes(receiver) == [("rollout", "interrupted"), ("tool", "interrupted"), ("tool", "ok")]
+
+
 def test_ctrl_c_cancels_and_the_users_handlers_are_left_alone(work, receiver):
     process = work.spawn("    signal.signal(signal.SIGINT, signal.default_int_handler)" + SLEEP)
     process.send_signal(signal.SIGINT)

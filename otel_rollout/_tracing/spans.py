@@ -98,7 +98,11 @@ class OpenSpan:
         return self.recorder.encoder.secrets.mask_assignments(clean_text(text))
 
     def record_error(self, error: BaseException) -> None:
-        if not self.recorder or self.failed or (isinstance(error, SystemExit) and not error.code):
+        if not self.recorder or self.failed:
+            return
+        if isinstance(error, SystemExit):  # also how Ray's and many users' SIGTERM handlers end a process
+            if error.code or scope_in(self.context).rollout:
+                self.fail("SystemExit", "the process ended before the span did", "interrupted")
             return
         with guarded:
             name = type(error).__qualname__

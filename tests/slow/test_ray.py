@@ -13,6 +13,7 @@ from tests.slow.conftest import FRAMEWORKS, PROGRAMS, serving
 from tests.support.workspace import eventually, free_port, notices
 
 RAY = FRAMEWORKS / "ray"
+submitted_runs = set()
 
 
 @pytest.fixture(scope="module")
@@ -32,6 +33,8 @@ def cluster(tmp_path_factory):
         ]
         for name, command, ready_port in (("one", head, dashboard), ("two", second, second_port)):
             env = os.environ | {"OTEL_ROLLOUT_DIR": str(folder / name), "PATH": f"{FRAMEWORKS}:{os.environ['PATH']}"}
+            # With this at 0, as the tests otherwise have it, Ray refuses a second node. Both stay on 127.0.0.1.
+            env["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "1"
             stack.enter_context(serving(command, ready_port, env=env, cwd=folder))
         yield folder, f"127.0.0.1:{port}", f"http://127.0.0.1:{dashboard}"
 
@@ -79,7 +82,9 @@ def test_ray_job_submit(work, receiver, cluster, way):
         work.env.clear()
     work.call(*command, "--", "python", "-c", program)
     eventually(lambda: len(receiver.spans) == 2)
-    assert len({span.resource["rollout.run_id"] for span in receiver.spans}) == 1
+    (run_id,) = {span.resource["rollout.run_id"] for span in receiver.spans}
+    assert run_id not in submitted_runs, "each job is a run of its own"
+    submitted_runs.add(run_id)
     assert len({span.resource["process.pid"] for span in receiver.spans}) == 2
 
 

@@ -124,17 +124,17 @@ class WeaveSpanExporter(Backend):
     def _call_ref(self, feedback: Feedback) -> str:
         return f"weave:///{self._project_id}/call/{feedback.root_id}"
 
-    def _where(self, field: str, values: set[str]) -> dict[str, Any]:
-        literals = [{"$literal": value} for value in sorted(values)]
-        return {"project_id": self._project_id, "query": {"$expr": {"$in": [{"$getField": field}, literals]}}}
+    def _matching(self, operator: str, field: str, operand: Any) -> dict[str, Any]:
+        return {"project_id": self._project_id, "query": {"$expr": {operator: [{"$getField": field}, operand]}}}
 
     def _put_feedback(self, wanted: list[Feedback]) -> None:
-        rows = self._post("/feedback/query", self._where("weave_ref", set(map(self._call_ref, wanted))))["result"]
+        refs = [{"$literal": ref} for ref in set(map(self._call_ref, wanted))]
+        rows = self._post("/feedback/query", self._matching("$in", "weave_ref", refs))["result"]
         # Ours end in the digest; feedback that people added is never touched.
         stored = {(row["id"].replace("-", "")[16:]): row["id"] for row in sorted(rows, key=lambda row: row["id"])}
         newer = [each for each in wanted if stored.get(each.digest[:16], "") < _feedback_id(each)]
-        if outdated := {stored[each.digest[:16]] for each in newer if each.digest[:16] in stored}:
-            self._post("/feedback/purge", self._where("id", outdated))
+        for outdated in filter(None, (stored.get(each.digest[:16]) for each in newer)):
+            self._post("/feedback/purge", self._matching("$eq", "id", {"$literal": outdated}))
         if newer:
             self._post("/feedback/batch/create", {"batch": [self._feedback_row(each) for each in newer]})
 

@@ -7,7 +7,7 @@ from otel_rollout._guard import guarded
 from otel_rollout._tracing import carrier
 from otel_rollout._tracing.generators import Stepper
 from otel_rollout.integrations._base import Hook, before
-from otel_rollout.integrations.ray.shims import CARRIER_KEY, KEYWORD, receiving
+from otel_rollout.integrations.ray.shims import KEYWORD, RAYS_KEYWORD, receiving
 
 
 def stepper_for(packed: dict[str, Any] | None) -> Stepper:
@@ -16,11 +16,18 @@ def stepper_for(packed: dict[str, Any] | None) -> Stepper:
     return Stepper(None)
 
 
-def _with_context(kwargs: dict[str, Any] | None) -> dict[str, Any] | None:
+def _with_context(kwargs: dict[str, Any] | None, keyword: str) -> dict[str, Any] | None:
     if (packed := carrier.pack()) is None:
         return kwargs
-    rays_own = (kwargs or {}).get(KEYWORD) or {}
-    return {**(kwargs or {}), KEYWORD: {**rays_own, CARRIER_KEY: packed}}
+    kwargs = kwargs or {}
+    return {**kwargs, keyword: packed if keyword == KEYWORD else {**(kwargs.get(keyword) or {}), KEYWORD: packed}}
+
+
+def _workers_get_our_shims() -> bool:
+    """Not in a job with a code search path, whose workers import each function by name."""
+    import ray._private.worker
+
+    return not ray._private.worker.global_worker.load_code_from_local
 
 
 def _accepting_keyword(function: Any) -> Any:
@@ -37,15 +44,13 @@ def _accepting_keyword(function: Any) -> Any:
 def _submit_task(original: Any) -> Any:
     def submit(self: Any, *args: Any, **options: Any) -> Any:
         with guarded:
-            from ray.util.tracing.tracing_helper import _is_tracing_enabled
-
-            # Ray's own tracing, where it is on, owns the keyword for tasks and carries the span itself.
-            if not (self._is_cross_language or _is_tracing_enabled() or args):
+            if not (self._is_cross_language or args):
                 with self._inject_lock:
-                    if self._function_signature is None and inspect.isfunction(self._function):
+                    is_first_call = self._function_signature is None and inspect.isfunction(self._function)
+                    if is_first_call and _workers_get_our_shims():
                         self._function = _accepting_keyword(self._function)
                 if hasattr(self._function, "_takes_rollout_context"):
-                    options["kwargs"] = _with_context(options.get("kwargs"))
+                    options["kwargs"] = _with_context(options.get("kwargs"), KEYWORD)
         return original(self, *args, **options)
 
     return submit
@@ -55,15 +60,16 @@ def _call_actor(original: Any) -> Any:
     def call(self: Any, method_name: str, *args: Any, **options: Any) -> Any:
         with guarded:
             signature = () if self._ray_is_cross_language or args else self._ray_method_signatures[method_name]
-            if any(parameter.name == KEYWORD for parameter in signature):
-                options["kwargs"] = _with_context(options.get("kwargs"))
+            names = [parameter.name for parameter in signature]
+            if keyword := next((name for name in (KEYWORD, RAYS_KEYWORD) if name in names), None):
+                options["kwargs"] = _with_context(options.get("kwargs"), keyword)
         return original(self, method_name, *args, **options)
 
     return call
 
 
 def _shim_generator_methods(actor_class: type) -> None:
-    """Ray gives the keyword to all other methods itself."""
+    """Ray gives its own keyword to all other methods itself."""
     for name in dir(actor_class):
         method = inspect.getattr_static(actor_class, name, None)
         is_generator = inspect.isgeneratorfunction(method) or inspect.isasyncgenfunction(method)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from typing import Any
 
 from otel_rollout import _runtime
@@ -13,6 +14,8 @@ from otel_rollout._shipper.destinations import address_variables
 from otel_rollout.integrations._base import Hook
 
 _OTHER_SETTINGS = ("MLFLOW_TRACKING_INSECURE_TLS", "MLFLOW_TRACKING_SERVER_CERT_PATH")
+# These call ray.init too, and start the jobs that come later, each of which is a run of its own.
+_CLUSTER_SERVICES = ("ray.dashboard", "ray.scripts", "ray.autoscaler", "ray.util.client")
 _CREDENTIALS = {"mlflow": ("MLFLOW_TRACKING_PASSWORD", "MLFLOW_TRACKING_TOKEN"), "weave": ("WANDB_API_KEY",)}
 
 
@@ -54,7 +57,8 @@ def _init(original: Any) -> Any:
     def init(*args: Any, **kwargs: Any) -> Any:
         held_back: list[str] = []
         with guarded:
-            if session := _runtime.session():
+            caller = sys._getframe(1).f_globals.get("__name__", "")
+            if not caller.startswith(_CLUSTER_SERVICES) and (session := _runtime.session()):
                 session.claim_run()
                 variables, held_back = _settings_for_workers()
                 # The directory travels with the launcher's details, where a node's own setting beats it.

@@ -8,19 +8,19 @@ import functools
 import inspect
 from typing import Any
 
-# Ray adds this keyword to every actor method for its own tracing, and drops it when that is off.
-KEYWORD = "_ray_trace_ctx"
-CARRIER_KEY = "otel_rollout"
+# Ray adds this keyword to plain actor methods for its own tracing, and drops it when that is off.
+RAYS_KEYWORD = "_ray_trace_ctx"
+# Ours: a key inside Ray's keyword, or for tasks and generator methods a keyword itself.
+KEYWORD = "_otel_rollout_context"
 
 
 def receiving(function: Any) -> Any:
     """The function, able to take a caller's context and to run inside it."""
 
     def entered(kwargs: dict[str, Any]) -> Any:
-        carrier = kwargs.get(KEYWORD)
-        packed = carrier.pop(CARRIER_KEY, None) if isinstance(carrier, dict) else None
-        if packed is not None and not carrier:
-            del kwargs[KEYWORD]
+        packed = kwargs.pop(KEYWORD, None) or (kwargs.get(RAYS_KEYWORD) or {}).pop(KEYWORD, None)
+        if kwargs.get(RAYS_KEYWORD) == {}:
+            del kwargs[RAYS_KEYWORD]
         try:
             from otel_rollout.integrations.ray.calls import stepper_for
 

@@ -77,6 +77,7 @@ def main():
         child = build().start(input={"fail": False})
     sleep(3)
     child.stop().wait()
+    events.clear()
     assert build().exec(input={"fail": False})["published"]
     second = build()
     try:

@@ -74,6 +74,8 @@ class Bare:
 ray.init(address=os.environ["RAY_ADDRESS"], runtime_env={"env_vars": {"MARKS": os.environ["MARKS"]}})
 assert "secret" not in str(ray.get_runtime_context().runtime_env)
 assert list(inspect.signature(work).parameters) == ["label"]
+while len(ray.nodes()) < 2:
+    time.sleep(0.1)
 for number, node in enumerate(ray.nodes()):
     here = {"scheduling_strategy": NodeAffinitySchedulingStrategy(node["NodeID"], soft=False), "num_cpus": 0}
     actor, async_actor = Actor.options(**here).remote(), AsyncActor.options(**here).remote()

@@ -19,7 +19,7 @@ def length_reward(completions, **kwargs):
 
 async def answer_reward(completions, answer, **kwargs):
     reward_calls.append("answer")
-    return [float(a in c[0]["content"]) for c, a in zip(completions, answer)]
+    return [float(a in c[0]["content"]) for c, a in zip(completions, answer, strict=True)]
 
 
 def main():

@@ -1,0 +1,29 @@
+"""An OTLP receiver in a process of its own, which appends the ids of the spans it takes to a file."""
+
+import gzip
+import sys
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        body = self.rfile.read(int(self.headers["Content-Length"]))
+        if self.path == "/v1/traces":
+            request = ExportTraceServiceRequest.FromString(
+                gzip.decompress(body) if self.headers["Content-Encoding"] else body
+            )
+            scopes = (scope for resource in request.resource_spans for scope in resource.scope_spans)
+            with open(sys.argv[2], "ab", buffering=0) as ids, open(sys.argv[2] + ".bytes", "a") as sizes:
+                ids.write(b"".join(span.span_id for scope in scopes for span in scope.spans))
+                print(len(body), file=sizes)
+        self.send_response(200)
+        self.send_header("Content-Length", "0")
+        self.end_headers()
+
+    def log_message(self, *args):
+        pass
+
+
+ThreadingHTTPServer(("127.0.0.1", int(sys.argv[1])), Handler).serve_forever()

@@ -1,0 +1,37 @@
+"""A million spans from eight processes, while the receiver is killed and restarted. It fails if one is lost."""
+
+import statistics
+import sys
+import time
+
+from benchmarks import workload
+from benchmarks.harness import ShipperWatch, Sink, prepare, report, result_of, scratch, start
+
+PROCESSES, STEPS, UP_S, DOWN_S = 8, 62, 25, 5
+# The first outage is long, so that the backlog has to come back from compacted segments too.
+FIRST_DOWN_S = 60
+
+prepare()
+sink, folder = Sink(), scratch()
+env = {"OTEL_EXPORTER_OTLP_ENDPOINT": sink.url, "OTEL_ROLLOUT_DIR": folder, "OTEL_ROLLOUT_RUN_ID": "soak"}
+began = time.monotonic()
+processes = [start("probes", "record", "full", STEPS, 1 + number * STEPS, **env) for number in range(PROCESSES)]
+shipper, restarts = ShipperWatch(folder), 0
+while shipper.is_alive():
+    with sink.running():
+        shipper.join(UP_S)
+    shipper.join(DOWN_S if restarts else FIRST_DOWN_S)
+    restarts += shipper.is_alive()
+early, late = (max(column) for column in zip(*map(result_of, processes), strict=True))
+made, (distinct, taken) = PROCESSES * STEPS * workload.SPANS_PER_STEP, sink.counts()
+quarter = len(shipper.resident) // 4
+quarters = ", ".join(f"{statistics.median(shipper.resident[i * quarter :][:quarter]):.0f}" for i in range(4))
+report(
+    "soak",
+    f"{made:,} spans, {restarts} restarts, {time.monotonic() - began:.0f} s: "
+    f"{made - distinct} lost, {taken - distinct} twice",
+    "0 lost",
+)
+report("the largest training process", f"{early:.0f} MB after a tenth, {late:.0f} MB at the end", "flat")
+report("the shipper, quarter by quarter", f"{quarters} MB; peak {shipper.peak_mb:.0f} MB", "flat, under 300 MB")
+sys.exit(made != distinct)
