@@ -14,7 +14,7 @@ from otel_rollout._journal.layout import find_run
 from tests.slow.conftest import mlflow_serving
 from tests.support.workspace import ROOT
 
-ROUNDS, STEPS = 3, 12
+ROUNDS, STEPS = int(os.environ.get("BENCH_ROUNDS", 3)), 12
 
 
 def measure(name, payload, steps=STEPS):

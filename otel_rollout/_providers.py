@@ -3,14 +3,18 @@
 import os
 import random
 import sys
+from typing import Any
 
 from opentelemetry import trace
+from opentelemetry.attributes import BoundedAttributes
 from opentelemetry.sdk.resources import OTELResourceDetector, Resource
 from opentelemetry.sdk.trace import SpanLimits, TracerProvider
 from opentelemetry.sdk.trace.id_generator import IdGenerator
+from opentelemetry.sdk.trace.sampling import Decision, Sampler, SamplingResult
 
 from otel_rollout import _keys as keys
 from otel_rollout._identity import host_name
+from otel_rollout._settings import variable
 
 # Not the `random` module's own generator: training seeds that one, and depends on its stream.
 _ids = random.Random()
@@ -28,7 +32,21 @@ class PrivateIds(IdGenerator):
         return False  # some receivers refuse a traceparent with the flag for it
 
 
-def own_provider(default_service_name: str, run_id: str | None) -> TracerProvider:
+class KeepAll(Sampler):
+    """ALWAYS_ON without its cost for each span."""
+
+    _RESULT = SamplingResult(Decision.RECORD_AND_SAMPLE)
+
+    def should_sample(self, *args: Any, **kwargs: Any) -> SamplingResult:
+        # Older SDKs take a span's attributes from the sampler's answer alone.
+        attributes = args[4] if len(args) > 4 else kwargs.get("attributes")
+        return SamplingResult(Decision.RECORD_AND_SAMPLE, attributes) if attributes else self._RESULT
+
+    def get_description(self) -> str:
+        return "KeepAll"
+
+
+def own_provider(default_service_name: str, run_id: str | None, is_global: bool) -> TracerProvider:
     # Not Resource.create: it needs a thread pool, which Python refuses once it is exiting.
     resource = Resource({keys.SERVICE_NAME: default_service_name, keys.HOST_NAME: host_name(), keys.PID: os.getpid()})
     resource = resource.merge(Resource({"telemetry.sdk.language": "python"})).merge(OTELResourceDetector().detect())
@@ -36,7 +54,17 @@ def own_provider(default_service_name: str, run_id: str | None) -> TracerProvide
         resource = resource.merge(Resource({keys.RUN_ID: run_id}))
     # The SDK's limits would evict identity and cut JSON mid-way. Payloads have their own limit.
     limits = SpanLimits(max_span_attributes=1 << 20, max_span_attribute_length=SpanLimits.UNSET, max_events=1024)
-    return TracerProvider(resource=resource, id_generator=PrivateIds(), span_limits=limits, shutdown_on_exit=False)
+    # Other libraries' spans should follow a remote parent's decision, as the SDK's default has them do.
+    sampler = None if is_global or variable("OTEL_TRACES_SAMPLER") else KeepAll()
+    return TracerProvider(
+        sampler, resource=resource, id_generator=PrivateIds(), span_limits=limits, shutdown_on_exit=False
+    )
+
+
+def takes_attributes_directly(provider: TracerProvider) -> bool:
+    """The stock samplers ask for no attributes, and the SDK keeps them where we expect."""
+    is_stock = type(provider.sampler).__module__ in (Sampler.__module__, __name__)
+    return is_stock and isinstance(getattr(BoundedAttributes(), "_dict", None), dict)
 
 
 def application_provider() -> trace.TracerProvider | None:

@@ -20,6 +20,9 @@ class Recorder:
         self.decoder = Decoder()
         self.captures = settings.capture_content
         self.decodes = False
+        # True when the journal alone reads our spans. Our attributes, which are valid already, then go into the SDK's
+        # span without its check of each one, which would be a third of a span's cost.
+        self.writes_directly = False
         self.tokenizer: Any = None
         self.base_attributes = {keys.EXPERIMENT: settings.experiment_name} if settings.experiment_name else {}
 

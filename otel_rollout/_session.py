@@ -20,7 +20,12 @@ from otel_rollout._journal.layout import RunDir
 from otel_rollout._journal.processor import JournalProcessor
 from otel_rollout._payload.encoder import Encoder
 from otel_rollout._payload.secrets import MASK
-from otel_rollout._providers import application_provider, exports_by_environment, own_provider
+from otel_rollout._providers import (
+    application_provider,
+    exports_by_environment,
+    own_provider,
+    takes_attributes_directly,
+)
 from otel_rollout._recorder import Recorder
 from otel_rollout._recording import Recording
 from otel_rollout._settings import VARIABLES, as_text, read_settings
@@ -62,7 +67,9 @@ class Session(Recorder):
         # Exporters in this process read the run id from the resource; the journal adds it for the others.
         needs_run_id = setup.exporter_objects or "console" in settings.exporters
         run_id = self.claim_run().run_id if needs_run_id else None
-        self.provider = setup.provider or own_provider(settings.project_name or keys.LIBRARY, run_id)
+        self.provider = setup.provider or own_provider(
+            settings.project_name or keys.LIBRARY, run_id, settings.global_provider
+        )
         super().__init__(self.provider.get_tracer(keys.LIBRARY), settings)
         self.adjust(setup)
         self.add_exporters(settings.exporters)
@@ -71,6 +78,8 @@ class Session(Recorder):
         self._in_process = [InProcessExport(exporter, self.decoder) for exporter in objects]
         for processor in (*self._journals, *self._in_process):
             self.provider.add_span_processor(processor)
+        has_other_readers = setup.provider or objects or settings.global_provider
+        self.writes_directly = not has_other_readers and takes_attributes_directly(self.provider)
         self._watched_provider: object = self.provider
         if settings.global_provider and application_provider() is None:
             trace.set_tracer_provider(self.provider)
@@ -181,7 +190,7 @@ class Session(Recorder):
         for recording in self._open_recordings():
             results.append(not recording.dropped)
             if self.ships and recording.host.journal.is_dir():
-                results += [flush_host(recording.host, deadline), not recording.host.dropped_spans()]
+                results += [flush_host(recording.host, deadline, recording.writer), not recording.host.dropped_spans()]
         return all(results)
 
     def finish(self, wait: bool) -> None:

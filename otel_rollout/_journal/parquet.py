@@ -1,4 +1,4 @@
-"""Compacted segments: one Parquet file each, with the payloads in columns that timing queries never read."""
+"""Compacted segments: one Parquet file each, with the payloads in a column that timing queries never read."""
 
 import contextlib
 import os
@@ -52,10 +52,12 @@ _FIELDS = {
     "message": "VARCHAR",
     "payload_bytes": "BIGINT",
 }
-_TEXT_COLUMNS = ("attributes", "reward_parts", "details", "resource", "input", "output")
+_TEXT_COLUMNS = ("attributes", "reward_parts", "details", "resource", "payloads")
+# Input and output share a column, because an output repeats the token ids of the inputs near it.
+INPUT, OUTPUT = (f"nullif(split_part(payloads, chr(31), {part}), '')" for part in (1, 2))
 _PARQUET_OPTIONS = "FORMAT parquet, COMPRESSION zstd, COMPRESSION_LEVEL 1, ROW_GROUP_SIZE 8192"
 _RECORD_COLUMNS = (
-    "trace_id, span_id, parent_id, name, start_ns, end_ns, attributes, resource, encode(input), encode(output), "
+    "trace_id, span_id, parent_id, name, start_ns, end_ns, attributes, resource, encode(payloads), "
     "message, details, position"
 )
 
@@ -109,8 +111,8 @@ def _staged_line(segment: str, span: SpanRecord, outcome: str, resource: bytes, 
         {"status": span.status, "events": span.events, "links": span.links, "span_kind": span.span_kind}
         | {"library": span.library, "exported": span.exported}
     )
-    content = (span.input, span.output) if payloads else (b"", b"")
-    return b"\t".join((orjson.dumps(fields), attributes, parts, details, resource, *content)) + b"\n"
+    columns = b"\t".join((orjson.dumps(fields), attributes, parts, details, resource, b""))
+    return b"".join((columns, span.input, b"\x1f", span.output, b"\n") if payloads else (columns, b"\x1f\n"))
 
 
 def reward_parts(attributes: dict[str, Any]) -> dict[str, Any]:
@@ -177,9 +179,9 @@ def compact(host: HostDir, segment: Segment) -> None:
 
 def drop_payloads(segment: Segment) -> None:
     mark = literal('"[payload given up: the run reached its disk limit]"')
-    replaced = ", ".join(f"CASE WHEN {name} IS NOT NULL THEN {mark} END AS {name}" for name in ("input", "output"))
+    marks = " || chr(31) || ".join(f"if({part} IS NULL, '', {mark})" for part in (INPUT, OUTPUT))
     source = f"read_parquet({file_list([segment.path])})"
-    _write(f"SELECT * REPLACE ({replaced}, 0::BIGINT AS payload_bytes) FROM {source}", segment.path)
+    _write(f"SELECT * REPLACE ({marks} AS payloads, 0::BIGINT AS payload_bytes) FROM {source}", segment.path)
 
 
 def _select(paths: Sequence[Path], columns: str, condition: str) -> list[Any]:
@@ -191,17 +193,18 @@ def _select(paths: Sequence[Path], columns: str, condition: str) -> list[Any]:
 
 def _load(path: Path, condition: str) -> list[SpanRecord]:
     spans = []
-    for *head, attributes, resource, input, output, message, details, position in _select(
+    for *head, attributes, resource, payloads, message, details, position in _select(
         [path], _RECORD_COLUMNS, condition
     ):
         trace_id, span_id, parent_id, name, start_ns, end_ns = head
+        input, _, output = payloads.partition(b"\x1f")
         spans.append(
             SpanRecord(
                 *(trace_id, span_id, parent_id, name, start_ns, end_ns),
                 attributes=restore_numbers(orjson.loads(attributes)),
                 resource=orjson.loads(resource),
-                input=input or b"",
-                output=output or b"",
+                input=input,
+                output=output,
                 message=message,
                 position=position,
                 **orjson.loads(details),

@@ -14,14 +14,14 @@ from otel_rollout._journal.records import format_record
 from otel_rollout._journal.sdk_spans import plain_events, plain_links, take_payload
 from otel_rollout._journal.writer import OpenSegment, Writer
 from otel_rollout._payload.secrets import MASK
-from otel_rollout._tracing.scope import scope_in
+from otel_rollout._tracing.scope import ATTRIBUTES_KEY, scope_in
 from otel_rollout._tracing.token_text import DecodedText
 
 if TYPE_CHECKING:
     from otel_rollout._recording import Recording
     from otel_rollout._session import Session
 
-_Started = tuple["Recording", Writer, OpenSegment, bytes, str, dict[str, Any], object]
+_Started = tuple["Recording", Writer, OpenSegment, bytes, str, dict[str, Any]]
 
 
 def _attributes(span: Any) -> dict[str, Any]:
@@ -44,7 +44,11 @@ class JournalProcessor(SpanProcessor):
             scope = scope_in(parent_context)
             if self._session.closed or (self._rollouts_only and scope.rollout is None):
                 return
-            attributes = _attributes(span)
+            attributes: Any = parent_context and parent_context.get(ATTRIBUTES_KEY)
+            if attributes:
+                span._attributes._dict.update(attributes)  # type: ignore[attr-defined]
+            else:
+                attributes = _attributes(span)
             header: dict[str, Any] = {"name": span.name, "time": span.start_time, "attributes": attributes}
             if keys.KIND not in attributes:
                 if scope.muted:
@@ -74,6 +78,8 @@ class JournalProcessor(SpanProcessor):
             ids = b"%032x%016x" % (context.trace_id, context.span_id)
             given_input = attributes.get(keys.INPUT)
             record = format_record(records.START, ids, header, take_payload(attributes, keys.INPUT))
+            if given_input is not None:
+                attributes[keys.INPUT] = given_input  # so that the end record sees it as unchanged
             segment = None
             try:
                 segment = writer.hold(sibling[2] if sibling and sibling[1] is writer else None)
@@ -83,7 +89,7 @@ class JournalProcessor(SpanProcessor):
                     writer.release(segment)
                 recording.count_drop(error)
             else:
-                self.started[context.span_id] = (recording, writer, segment, ids, span.name, attributes, given_input)
+                self.started[context.span_id] = (recording, writer, segment, ids, span.name, attributes)
 
     def on_end(self, span: ReadableSpan) -> None:
         with guarded:
@@ -91,19 +97,19 @@ class JournalProcessor(SpanProcessor):
             started = self.started.pop(span_id, None)
             if started is None or started[1].closed:
                 return
-            recording, writer, segment, ids, name, at_start, given_input = started
-            attributes = _attributes(span)
-            if attributes.get(keys.INPUT) is given_input:
-                attributes.pop(keys.INPUT, None)
-            input, output = take_payload(attributes, keys.INPUT), take_payload(attributes, keys.OUTPUT)
+            recording, writer, segment, ids, name, at_start = started
+            changed = {key: value for key, value in _attributes(span).items() if at_start.get(key) is not value}
+            input = take_payload(changed, keys.INPUT) if keys.INPUT in changed else b""
+            output = take_payload(changed, keys.OUTPUT)
             job = self._session.decoder.jobs.get(span_id)
             # Readers look for "text_follows" at the very start of the header.
             header: dict[str, Any] = {"text_follows": True} if job else {}
             header["time"] = span.end_time
-            header["attributes"] = self._mask({k: v for k, v in attributes.items() if at_start.get(k) is not v})
+            header["attributes"] = self._mask(changed)
             self._add_rare_fields(header, span, name)
             try:
                 segment.append(format_record(records.END, ids, header, input, output))
+                segment.count_end()
             except OSError as error:
                 recording.count_drop(error)
                 job = None

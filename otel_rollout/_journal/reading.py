@@ -32,10 +32,10 @@ def find_traces(host: HostDir, trace_ids: set[str]) -> Iterator[tuple[Segment, l
 class SpanCounter:
     """Counts each segment's ended spans, reading only what is new since the last count."""
 
-    def __init__(self, host: HostDir) -> None:
+    def __init__(self, host: HostDir, known_counts: dict[str, int] | None = None) -> None:
         self._host = host
         self._readers: dict[str, RawReader] = {}
-        self._sealed_counts: dict[str, int] = {}
+        self._known_counts = known_counts or {}
         self.unsealed: list[Segment] = []
 
     def count(self) -> dict[str, int]:
@@ -49,7 +49,7 @@ class SpanCounter:
         return counts
 
     def _count(self, segment: Segment) -> int:
-        count = self._sealed_counts.get(segment.name, segment.span_count)
+        count = self._known_counts.get(segment.name, segment.span_count)
         if count is None:
             reader = self._readers.get(segment.name) or self._readers.setdefault(segment.name, RawReader(segment.path))
             reader.scan()
@@ -57,7 +57,7 @@ class SpanCounter:
             if not reader.sealed:
                 self.unsealed.append(segment)
                 return reader.span_count
-            count = self._sealed_counts[segment.name] = reader.span_count
+            count = self._known_counts[segment.name] = reader.span_count
         if segment.name in self._readers:
             self._readers.pop(segment.name).close()
         return count

@@ -21,7 +21,7 @@ NO_IDS = b"0" * IDS_LENGTH
 STATUS_UNSET, STATUS_OK, STATUS_ERROR = 0, 1, 2
 
 _NUMERIC_PREFIXES = (keys.REWARD, keys.ANNOTATION_PREFIX)
-_NON_FINITE_NAMES = ("NaN", "Infinity", "-Infinity")
+_NON_FINITE_NAMES = {"NaN", "Infinity", "-Infinity"}
 
 
 @dataclass(slots=True)
@@ -94,7 +94,7 @@ def dump_header(header: Mapping[str, Any]) -> bytes:
 
 def restore_numbers(attributes: dict[str, Any]) -> dict[str, Any]:
     for key, value in attributes.items():
-        if value in _NON_FINITE_NAMES and key.startswith(_NUMERIC_PREFIXES):
+        if type(value) is str and value in _NON_FINITE_NAMES and key.startswith(_NUMERIC_PREFIXES):
             attributes[key] = float(value)
     return attributes
 

@@ -22,17 +22,23 @@ SEGMENT_HARD_BYTES = 64 << 20
 class OpenSegment:
     """Stays open until every span that started in it has ended, so no span is split between files."""
 
-    __slots__ = ("fd", "holds", "size")
+    __slots__ = ("_ends", "fd", "holds", "size", "span_count")
 
     def __init__(self, path: Path) -> None:
         self.fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
         self.size = 0
         self.holds = 0
+        self.span_count = 0
+        self._ends = threading.RLock()
 
     def append(self, record: bytes) -> None:
         self.size += len(record)
         if os.write(self.fd, record) < len(record):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    def count_end(self) -> None:
+        with self._ends:
+            self.span_count += 1
 
     def seal(self) -> None:
         with contextlib.suppress(OSError):  # the shipper seals it once this process is gone
@@ -50,6 +56,7 @@ class Writer:
         self._host = host
         self._head = format_record(HEAD, NO_IDS, {"resource": resource})
         self._segment_count = 0
+        self._segments: dict[str, OpenSegment] = {}
         self._current: OpenSegment | None = None
         # Re-entrant: a signal handler or a finaliser may make a span while this thread holds it.
         self._guard = threading.RLock()
@@ -81,6 +88,11 @@ class Writer:
             if not segment.holds and segment is not self._current and not self.closed:
                 segment.seal()
 
+    def span_counts(self) -> dict[str, int]:
+        """By segment, so that `flush` need not read this process's own files."""
+        with self._guard:
+            return {name: segment.span_count for name, segment in self._segments.items()}
+
     def _rotate(self) -> OpenSegment:
         self._segment_count += 1
         path = self._host.journal / f"{self.name}-{self._segment_count:06d}.log"
@@ -91,6 +103,7 @@ class Writer:
             os.close(segment.fd)
             path.unlink()
             raise
+        self._segments[path.stem] = segment
         self._retire(successor=segment)
         return segment
 

@@ -113,7 +113,10 @@ class Walk:
             if type(key) is not str or not key.isascii():
                 key = self._key(key, mapping)
             self.room -= len(key) + 3
-            result[key] = MASK if secrets[key] and secrets.hides(key, item) else self.value(item)
+            if secrets[key] and secrets.hides(key, item):
+                result[key] = MASK
+            else:
+                result[key] = self._text(item) if type(item) is str else self.value(item)
         if self.room < 0:
             raise TooBig
         return result
@@ -141,7 +144,7 @@ class Walk:
 
     def _sequence(self, items: Any) -> Any:
         count = len(items)
-        if count > 8 and type(items[0]) in _NUMBERS and type(items[count // 2]) is type(items[-1]) is type(items[0]):
+        if count and type(items[0]) in _NUMBERS and type(items[count // 2]) is type(items[-1]) is type(items[0]):
             if self.cutting:
                 if count > _LONG and (sample := number_list_json(items[:: count // _LONG])):
                     rank = FLOATS if type(items[0]) is float else INTEGERS

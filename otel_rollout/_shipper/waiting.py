@@ -8,6 +8,7 @@ from otel_rollout._guard import say
 from otel_rollout._journal.files import is_locked
 from otel_rollout._journal.layout import HostDir
 from otel_rollout._journal.reading import SpanCounter
+from otel_rollout._journal.writer import Writer
 from otel_rollout._shipper import notices
 from otel_rollout._shipper.destinations import registered_destinations
 from otel_rollout._shipper.launch import ensure_shipper
@@ -21,12 +22,12 @@ _CLOSING_WAIT_S = 1.5
 class Delivery:
     """The fate of the spans that have ended on this host by now, and of those that dead writers left open."""
 
-    def __init__(self, host: HostDir) -> None:
+    def __init__(self, host: HostDir, own: Writer | None = None) -> None:
         self.host = host
         self.ledgers = [Ledger(host, destination) for destination in registered_destinations(host)]
         self._failed_traces = {ledger: FailedTraces(ledger) for ledger in self.ledgers}
         self._shipper_checked_at = 0.0
-        with contextlib.closing(SpanCounter(host)) as counter:
+        with contextlib.closing(SpanCounter(host, own.span_counts() if own else None)) as counter:
             self.span_counts = counter.count()
             orphans = [each for each in counter.unsealed if not is_locked(host.writer_file(each.writer))]
             deadline = time.monotonic() + _CLOSING_WAIT_S
@@ -68,10 +69,10 @@ class Delivery:
         return sum(ledger.totals(self.span_counts)["rejected"] for ledger in self.ledgers)
 
 
-def flush_host(host: HostDir, deadline: float) -> bool:
+def flush_host(host: HostDir, deadline: float, own: Writer | None) -> bool:
     if not registered_destinations(host):
         return True
-    delivery = Delivery(host)
+    delivery = Delivery(host, own)
     while (behind := delivery.backlog()) and time.monotonic() < deadline:
         delivery.pause()
     notices.relay(host)

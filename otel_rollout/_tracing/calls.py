@@ -106,26 +106,30 @@ class Call:
             conversation.last_output = text
             if kind == "llm" and self._chat_input:
                 conversation.last_chat_turn = (self._chat_input, text)
-        if output is NOTHING or type(output) in _PLAIN_TYPES or isinstance(output, JsonText):
-            output = {}
         tokenizer = self._tokenizer()
         if self._prompt is None and tokenizer is None and kind != "llm":
             return None
+        if output is NOTHING or type(output) in _PLAIN_TYPES or isinstance(output, JsonText):
+            output = {}
 
         generated = tokens.generated_ids(output)
         prompt = tokens.token_list(field_of(output, "prompt_ids")) or self._prompt
         if kind == "llm":
             self.span.set(tokens.turn_attributes(output, prompt, generated, self._limit))
-        ids = (prompt or []) + (generated or [])
-        if conversation and self._prompt and generated is not None:
-            conversation.add_turn(self._op.name, ids, len(ids) - len(generated), self._drifted)
+        is_turn = conversation and self._prompt and generated is not None
+        ids, prompt_length = prompt or [], len(prompt or ())
+        ids += generated or ()  # in place: the prompt is a copy already
+        if conversation and is_turn:
+            conversation.add_turn(self._op.name, ids, prompt_length, self._drifted)
         if tokenizer is None or (prompt is None and generated is None):
             return None
 
-        wanted = {"prompt_text": prompt and (0, len(prompt))}
-        wanted["response_text"] = None if generated is None else (len(ids) - len(generated), len(ids))
+        wanted = {
+            "prompt_text": (0, prompt_length) if prompt_length else None,
+            "response_text": None if generated is None else (prompt_length, len(ids)),
+        }
         ranges = {name: part for name, part in wanted.items() if part and field_of(output, name) is None}
-        cache = conversation.cache_for(tokenizer) if conversation and prompt else TextCache(tokenizer)
+        cache = conversation.cache_for(tokenizer) if conversation and prompt_length else TextCache(tokenizer)
         encoder = self._recorder.encoder
 
         def decode() -> DecodedText:

@@ -3,7 +3,7 @@
 import asyncio
 import concurrent.futures
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from types import TracebackType
 from typing import Any
@@ -18,7 +18,7 @@ from otel_rollout._guard import guarded
 from otel_rollout._payload.encoder import CutJsonText, JsonText
 from otel_rollout._payload.walk import clean_text
 from otel_rollout._recorder import Recorder
-from otel_rollout._tracing.scope import SCOPE_KEY, Scope, leave, scope_in
+from otel_rollout._tracing.scope import ATTRIBUTES_KEY, SCOPE_KEY, Scope, leave, scope_in
 
 NOTHING: Any = object()
 _CANCELLATIONS = (asyncio.CancelledError, concurrent.futures.CancelledError, KeyboardInterrupt, GeneratorExit)
@@ -30,7 +30,7 @@ _MAX_STACKTRACE = 16_000
 class OpenSpan:
     """A started span. As a context manager it is current inside the block and ends with it."""
 
-    __slots__ = ("_token", "context", "failed", "recorder", "span")
+    __slots__ = ("_put", "_token", "context", "failed", "recorder", "span")
 
     def __init__(self, span: Span = INVALID_SPAN, recorder: Recorder | None = None, context: Context | None = None):
         self.span = span
@@ -39,6 +39,9 @@ class OpenSpan:
         self.context = context
         self.failed = False
         self._token: Any = None
+        self._put: Callable[[str, Any], None] = span.set_attribute
+        if recorder and recorder.writes_directly:
+            self._put = span._attributes._dict.__setitem__  # type: ignore[attr-defined]
 
     def __enter__(self) -> "OpenSpan":
         if self.context is not None:
@@ -59,15 +62,15 @@ class OpenSpan:
             with guarded:
                 for key, value in attributes.items():
                     if value is not None:
-                        self.span.set_attribute(key, value)
+                        self._put(key, value)
 
     def set_payload(self, key: str, value: Any) -> JsonText | None:
         if self.recorder and self.recorder.captures:
             with guarded:
                 text = value if isinstance(value, JsonText) else self.recorder.encoder.encode(value)
-                self.span.set_attribute(key, text)
+                self._put(key, text)
                 if type(text) is CutJsonText:
-                    self.span.set_attribute(keys.CUT, True)
+                    self._put(keys.CUT, True)
                 return text
         return None
 
@@ -127,7 +130,7 @@ class OpenSpan:
         with guarded:
             if not self.failed:
                 status = getattr(self.span, "status", None)  # the user may have set it through the OTel API
-                self.span.set_attribute(keys.OUTCOME, "ok" if status is None or status.is_ok else "error")
+                self._put(keys.OUTCOME, "ok" if status is None or status.is_ok else "error")
             self.span.end(end_ns)
 
 
@@ -144,7 +147,11 @@ def start_with(
     attributes = {**recorder.base_attributes, **scope.attributes, **attributes}
     if type(attributes.get(keys.INPUT)) is CutJsonText:
         attributes[keys.CUT] = True
-    span = recorder.tracer.start_span(name, context, attributes=attributes, links=links, start_time=start_ns)
+    if recorder.writes_directly:
+        handing_over = Context({**context, ATTRIBUTES_KEY: attributes})
+        span = recorder.tracer.start_span(name, handing_over, links=links, start_time=start_ns)
+    else:
+        span = recorder.tracer.start_span(name, context, attributes=attributes, links=links, start_time=start_ns)
     inner = Context({**context, _SPAN_KEY: span, SCOPE_KEY: scope})
     return OpenSpan(span, recorder if span.is_recording() else None, inner)
 

@@ -54,8 +54,7 @@ def field_of(value: Any, name: str) -> Any:
     if isinstance(value, dict):
         return value.get(name)
     try:
-        # Pydantic answers a missing attribute slowly.
-        return vars(value).get(name) if hasattr(type(value), "__pydantic_fields_set__") else getattr(value, name, None)
+        return getattr(value, name, None)
     except Exception:  # the user's own __getattr__
         return None
 

@@ -1,5 +1,7 @@
 """The SQL behind the views. `_stored` is every segment's rows; docs/analysis.md describes the columns."""
 
+from otel_rollout._journal.parquet import INPUT, OUTPUT
+
 FAILED = "outcome IN ('error', 'cancelled', 'interrupted')"
 # Tune trials, and experiments that share a run, each count their own steps.
 SERIES = "run_id, experiment_name, trial"
@@ -32,7 +34,8 @@ def all_spans(run_id_literal: str, sample_type: str, has_late_steps: bool) -> st
 
 SPANS = f"""
     SELECT trace_id, span_id, parent_id, name, kind, start_ns, end_ns, duration_s, outcome, step, sample_index,
-           rollout_n, validate, input, output, attributes, {SERIES}, group_id, message, tool_name, error_type,
+           rollout_n, validate, {INPUT} AS input, {OUTPUT} AS output,
+           attributes, {SERIES}, group_id, message, tool_name, error_type,
            input_tokens, output_tokens, coalesce(symbolic, false) AS symbolic,
            resource ->> '$."host.name"' AS host, (resource ->> '$."process.pid"')::BIGINT AS pid
     FROM _all
