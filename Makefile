@@ -32,7 +32,7 @@ lint: .venv/dev.stamp
 bench: .venv/dev.stamp .venv-frameworks/stamp .venv-logfire/stamp
 	$(OFFLINE) $(BIN)/python -m benchmarks
 
-soak: .venv/dev.stamp
+soak: .venv/dev.stamp .venv-frameworks/stamp
 	$(OFFLINE) $(BIN)/python -m benchmarks.soak
 
 clean:

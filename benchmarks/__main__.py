@@ -1,7 +1,6 @@
 """python -m benchmarks [PART ...]. With no part named it runs them all, and prints a Markdown table."""
 
 import os
-import shutil
 import sqlite3
 import statistics
 import subprocess
@@ -93,19 +92,9 @@ def text():
     report("decodes per token", f"{found['decodes']:.2f}", "about 1")
 
 
-def timed_command(directory, *arguments):
-    began = time.perf_counter()
-    process = subprocess.Popen(
-        [sys.executable, "-m", "otel_rollout", *arguments, "--dir", directory], stdout=subprocess.DEVNULL
-    )
-    _, status, usage = os.wait4(process.pid, 0)
-    assert status == 0
-    return time.perf_counter() - began, usage.ru_maxrss / 1000
-
-
 def scale():
-    """A million full spans with the backend down, then its return, then questions about the run."""
-    sink, small, large = Sink(), scratch(), scratch()
+    """A million full spans with the backend down, then its return."""
+    sink, large = Sink(), scratch()
     env = {"OTEL_EXPORTER_OTLP_ENDPOINT": sink.url, "OTEL_ROLLOUT_DIR": large}
     process = start("probes", "memory", "full", 100_000, 1_000_000, **env)
     shipper = ShipperWatch(large)
@@ -121,23 +110,6 @@ def scale():
         "shipper's peak memory with that backlog",
         f"{shipper.peak_mb:.0f} MB, {sink.counts()[0]:,} delivered",
         "under 300 MB",
-    )
-
-    run = find_run(large, None)
-    shutil.copytree(run.path, small / run.run_id)
-    for segment in (segments := find_run(small, None).host().segments())[len(segments) // 10 :]:
-        segment.path.unlink()
-    for command in ("summary", "status", "show --step 5 --worst"):
-        (few_s, _), (many_s, many_mb) = (
-            min(timed_command(each, *command.split()) for _ in range(3)) for each in (small, large)
-        )
-        value = f"{many_s:.2f} s and {many_mb:.0f} MB at 1M spans, {few_s:.2f} s at 100k"
-        report(f"`{command}`", value, "under 2 s and 1 GB; at most 10 times")
-    seconds, _ = timed_command(large, "report")
-    report(
-        "`report` at 1M spans",
-        f"{seconds:.0f} s, {(run.path / 'report.html').stat().st_size / 1e6:.1f} MB",
-        "under 20 MB",
     )
 
 

@@ -1,18 +1,23 @@
-"""A million spans from eight processes, while the receiver is killed and restarted. It fails if one is lost."""
+"""A million spans from eight processes, while the receiver is killed and restarted. It fails if one is lost.
+
+Give a directory to keep the run in it.
+"""
 
 import statistics
 import sys
 import time
+from pathlib import Path
 
 from benchmarks import workload
 from benchmarks.harness import ShipperWatch, Sink, prepare, report, result_of, scratch, start
+from benchmarks.questions import time_questions
 
 PROCESSES, STEPS, UP_S, DOWN_S = 8, 62, 25, 5
 # The first outage is long, so that the backlog has to come back from compacted segments too.
 FIRST_DOWN_S = 60
 
 prepare()
-sink, folder = Sink(), scratch()
+sink, folder = Sink(), Path(sys.argv[1]) if sys.argv[1:] else scratch()
 env = {"OTEL_EXPORTER_OTLP_ENDPOINT": sink.url, "OTEL_ROLLOUT_DIR": folder, "OTEL_ROLLOUT_RUN_ID": "soak"}
 began = time.monotonic()
 processes = [start("probes", "record", "full", STEPS, 1 + number * STEPS, **env) for number in range(PROCESSES)]
@@ -34,4 +39,5 @@ report(
 )
 report("the largest training process", f"{early:.0f} MB after a tenth, {late:.0f} MB at the end", "flat")
 report("the shipper, quarter by quarter", f"{quarters} MB; peak {shipper.peak_mb:.0f} MB", "flat, under 300 MB")
+time_questions(folder)
 sys.exit(made != distinct)

@@ -7,7 +7,7 @@ while read -r python resolution; do
   .venv/bin/uv pip install --quiet --python "$venv" --resolution "$resolution" --editable .
   .venv/bin/uv pip install --quiet --python "$venv" pytest hypothesis numpy pandas pydantic
   echo "Python $python, $resolution:"
-  .venv/bin/python scripts/loopback_only.py "$venv/bin/pytest" -q -m "not slow and not extras" </dev/null
+  .venv/bin/python scripts/loopback_only.py "$venv/bin/pytest" -q --ignore tests/slow -m "not extras" </dev/null
 done <<'MATRIX'
 3.10 lowest-direct
 3.12 highest

@@ -46,7 +46,7 @@ class JournalProcessor(SpanProcessor):
                 return
             attributes: Any = parent_context and parent_context.get(ATTRIBUTES_KEY)
             if attributes:
-                span._attributes._dict.update(attributes)  # type: ignore[attr-defined]
+                span._attributes._dict.update(attributes)  # type: ignore[union-attr]
             else:
                 attributes = _attributes(span)
             header: dict[str, Any] = {"name": span.name, "time": span.start_time, "attributes": attributes}

@@ -15,7 +15,7 @@ from otel_rollout._shipper.launch import ensure_shipper
 from otel_rollout._shipper.ledger import Ledger
 from otel_rollout._shipper.selection import FailedTraces
 
-_POLL_S = 0.05
+_POLL_S = 0.1
 _CLOSING_WAIT_S = 1.5
 
 

@@ -53,7 +53,7 @@ class Op:
 
 
 class Call:
-    __slots__ = ("_chat_input", "_conversation", "_drifted", "_limit", "_op", "_owner", "_prompt", "_recorder", "span")
+    __slots__ = ("_chat_input", "_conversation", "_limit", "_op", "_owner", "_prompt", "_recorder", "span")
     span: OpenSpan
 
     def __init__(self, op: Op, recorder: Recorder, owner: Any, conversation: Conversation | None) -> None:
@@ -64,7 +64,6 @@ class Call:
         self._prompt: list[int] | None = None
         self._chat_input: JsonText | None = None
         self._limit: int | None = None
-        self._drifted = False
 
     def read_inputs(self, inputs: dict[str, Any]) -> dict[str, Any]:
         op, conversation, attributes = self._op, self._conversation, self._op.attributes.copy()
@@ -77,10 +76,12 @@ class Call:
         named = {**extra, **inputs} if extra else inputs
         if op.kind == "llm":
             self._limit = tokens.requested_limit(named)
-        if "prompt_ids" in named:
+        if "prompt_ids" in named and conversation:
+            self._prompt, drift = conversation.begin_turn(op.name, named["prompt_ids"])
+            if drift is not None:
+                attributes[keys.DRIFT_POSITION] = drift  # type: ignore[assignment]
+        elif "prompt_ids" in named:
             self._prompt = tokens.token_list(named["prompt_ids"])
-            if conversation and self._prompt and (position := conversation.drift(op.name, self._prompt)) is not None:
-                attributes[keys.DRIFT_POSITION], self._drifted = position, True  # type: ignore[assignment]
         if self._recorder.captures:
             text = attributes[keys.INPUT] = self._recorder.encoder.encode(inputs)
             if conversation:
@@ -120,7 +121,7 @@ class Call:
         ids, prompt_length = prompt or [], len(prompt or ())
         ids += generated or ()  # in place: the prompt is a copy already
         if conversation and is_turn:
-            conversation.add_turn(self._op.name, ids, prompt_length, self._drifted)
+            conversation.add_turn(self._op.name, ids, prompt_length)
         if tokenizer is None or (prompt is None and generated is None):
             return None
 

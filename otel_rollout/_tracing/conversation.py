@@ -10,7 +10,7 @@ from otel_rollout._payload.encoder import JsonText
 from otel_rollout._recorder import Recorder
 from otel_rollout._tracing.spans import OpenSpan
 from otel_rollout._tracing.token_text import DecodedText, Job, TextCache
-from otel_rollout._tracing.tokens import added_text, drift_position
+from otel_rollout._tracing.tokens import MAX_TOKENS, added_text, drift_position, token_list
 
 MESSAGE_ARGUMENTS = ("messages", "raw_prompt")
 # A larger payload is on the op already, and would only be ids again.
@@ -34,6 +34,7 @@ class Conversation:
         # The framework's, for ops whose owner has none.
         self.tokenizer: Any = None
         self.adds_plain_text = False
+        self._leading_op = ""
         self._sequence_by_op: dict[str, list[int]] = {}
 
     def cache_for(self, tokenizer: Any) -> TextCache:
@@ -41,16 +42,29 @@ class Conversation:
             self.cache = TextCache(tokenizer)
         return self.cache if self.cache.tokenizer is tokenizer else TextCache(tokenizer)
 
-    def drift(self, op: str, prompt: list[int]) -> int | None:
-        """Compared op by op, so that a judge model's call is not taken for the policy's next turn."""
-        previous = self._sequence_by_op.get(op)
-        return None if previous is None else drift_position(previous, prompt)
+    def begin_turn(self, op: str, given: Any) -> tuple[list[int] | None, int | None]:
+        """A private copy of the prompt's ids, and where they stop repeating the previous turn, if they do.
 
-    def add_turn(self, op: str, ids: list[int], prompt_length: int, drifted: bool) -> None:
-        leads = next(iter(self._sequence_by_op), op) == op
+        Turns are compared op by op, so that a judge model's call is not taken for the policy's next turn.
+        """
+        previous = self._sequence_by_op.pop(op, None)
+        if previous is None:
+            return token_list(given), None
+        known = len(previous)
+        if type(given) is list and known <= len(given) <= MAX_TOKENS:
+            # Growing the previous turn's list copies only the new tokens. Its readers use their own ranges.
+            previous += given[known:]
+            if previous == given:
+                return previous, None
+            del previous[known:]
+        prompt = token_list(given)
+        return prompt, drift_position(previous, prompt) if prompt else None
+
+    def add_turn(self, op: str, ids: list[int], prompt_length: int) -> None:
         self._sequence_by_op[op] = ids
-        if leads:
-            if drifted or not self.generated_ranges or prompt_length < len(self.ids):
+        self._leading_op = self._leading_op or op
+        if op == self._leading_op:
+            if not self.generated_ranges or (ids is not self.ids and drift_position(self.ids, ids) is not None):
                 self.prompt_length, self.generated_ranges = prompt_length, []
             self.ids = ids
             self.generated_ranges.append((prompt_length, len(ids)))

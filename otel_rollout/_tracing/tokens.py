@@ -13,7 +13,7 @@ from otel_rollout._tracing.token_text import DecodedText
 from otel_rollout._tracing.values import field_of
 
 # Far past any model's context. Copying more would cost time that grows with the excess.
-_MAX_TOKENS = 2_000_000
+MAX_TOKENS = 2_000_000
 
 
 def token_list(value: Any) -> list[int] | None:
@@ -26,7 +26,7 @@ def token_list(value: Any) -> list[int] | None:
         return None
     if len(value) == 1 and isinstance(value[0], list):
         value = value[0]
-    return list(value) if len(value) <= _MAX_TOKENS and (not value or hasattr(value[0], "__index__")) else None
+    return list(value) if len(value) <= MAX_TOKENS and (not value or hasattr(value[0], "__index__")) else None
 
 
 def generated_ids(output: Any) -> list[int] | None:

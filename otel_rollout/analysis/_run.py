@@ -42,13 +42,15 @@ class Run:
         self._db = parquet.connect(temp_directory=self._scratch.name)
         self._db.execute("SET parquet_metadata_cache = true")
         self._db.execute(f"CREATE VIEW _stored AS FROM read_parquet({parquet.file_list(self._files(_live_payloads))})")
+        self._db.execute(f"CREATE TABLE _rare_stored AS {_views.RARE_ROWS}")
         self._db.execute(f"CREATE TABLE _late_steps AS {_views.LATE_STEPS}")
-        all_spans = _views.all_spans(
+        facts = (
             parquet.literal(self.run_id),
             "BIGINT" if self._query(_views.SAMPLES_ARE_NUMBERS)[0]["numbers"] else "VARCHAR",
             bool(self._query("FROM _late_steps LIMIT 1")),
         )
-        for name, query in {"_all": all_spans, **_views.VIEWS}.items():
+        inner = {"_all": _views.completed("_stored", *facts), "_rare": _views.completed("_rare_stored", *facts)}
+        for name, query in (inner | _views.VIEWS).items():
             self._db.execute(f'CREATE VIEW "{name}" AS {query}')
 
     def _files(self, payloads: bool) -> list[Path]:

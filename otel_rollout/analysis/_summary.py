@@ -49,7 +49,7 @@ def phase_times(run: Run, chosen: str = "true") -> list[Row]:
     """`outermost` is false for a phase inside another, whose time is already counted there."""
     return run._query(f"""
         WITH phases AS MATERIALIZED (
-            SELECT {STEP_KEY}, name, span_id, parent_id, duration_s FROM _all
+            SELECT {STEP_KEY}, name, span_id, parent_id, duration_s FROM _rare
             WHERE kind = 'phase' AND group_id IS NULL AND {chosen})
         SELECT {STEP_KEY}, name, coalesce(parent_id NOT IN (SELECT span_id FROM phases), true) AS outermost,
                coalesce(sum(duration_s), 0) AS seconds
@@ -60,7 +60,8 @@ def _failures(run: Run, chosen: str) -> list[Row]:
     """Each counted where it began, not again in every span that it passed through."""
     return run._query(f"""
         WITH failed AS MATERIALIZED (
-            SELECT span_id, parent_id, trace_id, kind, name, tool_name, error_type, outcome, message, start_ns FROM _all
+            SELECT span_id, parent_id, trace_id, kind, name, tool_name, error_type, outcome, message, start_ns
+            FROM _rare
             WHERE {FAILED} AND symbolic IS NULL AND {chosen})
         SELECT kind, coalesce(tool_name, name) AS name, coalesce(error_type, outcome) AS error, count(*) AS count,
                arg_min(message, start_ns) AS first_message, arg_min(trace_id, start_ns) AS first_trace_id

@@ -89,7 +89,7 @@ def _lowest_reward(run: Run, chosen: str) -> Iterator[str]:
         verdict = f"the lowest reward, {worst['reward']:g}, went to {place(worst)}, {identity(worst)}"
         if worst["tied"] > 1:
             verdict += f" and to {worst['tied'] - 1} more"
-        failed = f"FROM _all WHERE {in_traces({worst['trace_id']})} AND {FAILED} ORDER BY end_ns LIMIT 1"
+        failed = f"FROM _rare WHERE {in_traces({worst['trace_id']})} AND {FAILED} ORDER BY end_ns LIMIT 1"
         for cause in run._query(f"SELECT name, tool_name, message {failed}") if worst["failed_spans"] else ():
             verdict += f": {_span_name(cause)} failed with {cause['message'][:200]}"
         yield verdict

@@ -7,10 +7,16 @@ FAILED = "outcome IN ('error', 'cancelled', 'interrupted')"
 SERIES = "run_id, experiment_name, trial"
 SCORED = "FILTER (isfinite(reward))"
 
+# Each pass over a long run's files is dear, so the few rows that many questions need are gathered in one.
+RARE_ROWS = f"""
+    SELECT * EXCLUDE (attributes, details, resource, payloads) FROM _stored
+    WHERE kind IN ('phase', 'step', 'metrics') OR {FAILED}
+"""
+
 # A phase that did not know its step takes it from the next metrics that its process logged.
 LATE_STEPS = """
-    WITH few AS MATERIALIZED (
-        SELECT span_id, kind, step, start_ns, regexp_replace(segment, '-[0-9]+$', '') AS writer FROM _stored
+    WITH few AS (
+        SELECT span_id, kind, step, start_ns, regexp_replace(segment, '-[0-9]+$', '') AS writer FROM _rare_stored
         WHERE kind IN ('phase', 'step', 'metrics'))
     SELECT unknown.span_id, logged.step AS late_step
     FROM (FROM few WHERE step IS NULL AND kind <> 'metrics') unknown
@@ -24,12 +30,12 @@ SAMPLES_ARE_NUMBERS = """
 """
 
 
-def all_spans(run_id_literal: str, sample_type: str, has_late_steps: bool) -> str:
+def completed(source: str, run_id_literal: str, sample_type: str, has_late_steps: bool) -> str:
     step = "coalesce(step, late_step)" if has_late_steps else "step"
     return f"""
         SELECT * REPLACE ({step} AS step), {run_id_literal} AS run_id, sample_key::{sample_type} AS sample_index,
                (end_ns - start_ns) / 1e9 AS duration_s
-        FROM _stored {"LEFT JOIN _late_steps USING (span_id)" if has_late_steps else ""}"""
+        FROM {source} {"LEFT JOIN _late_steps USING (span_id)" if has_late_steps else ""}"""
 
 
 SPANS = f"""
@@ -86,7 +92,7 @@ STEPS = f"""
                (max(end_ns) - min(start_ns)) / 1e9 AS rollouts_s,
                list_sort(list(end_ns) FILTER (end_ns IS NOT NULL AND NOT batch_timed)) AS ends
         FROM rollouts WHERE NOT validate GROUP BY ALL),
-    timed AS (SELECT step, {SERIES}, sum(duration_s) AS step_s FROM _all WHERE kind = 'step' GROUP BY ALL)
+    timed AS (SELECT step, {SERIES}, sum(duration_s) AS step_s FROM _rare WHERE kind = 'step' GROUP BY ALL)
     SELECT totals.step, rollouts, reward_mean, coalesce(step_s, rollouts_s) AS duration_s, slowest_trace_id,
            (ends[-1] - coalesce(ends[-2], ends[-1])) / 1e9 AS straggler_wait_s,
            (ends[-1] - ends[(len(ends) * 9 + 9) // 10]) / 1e9 AS tail_s,
