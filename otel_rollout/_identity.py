@@ -7,7 +7,7 @@ import re
 import socket
 import threading
 import time
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from otel_rollout._guard import warn_once_per_job
@@ -40,6 +40,8 @@ class Launch:
     host: str
     pid: int
     default_mlflow_uri: str
+    # Tells this job from an earlier one with the same run id.
+    job: str = field(default_factory=lambda: os.urandom(4).hex())
 
     @property
     def is_ours(self) -> bool:

@@ -64,7 +64,7 @@ class Recording:
         self.host.create()
         self.name_project()
         for destination in session.destinations():
-            destination.register(self.host)
+            destination.register(self.host, session.claim_run().job)
         resource = {keys.RUN_ID: self.run.run_id, keys.HOST_NAME: host_name(), keys.PID: os.getpid()}
         self.writer = Writer(self.host, session.resource_attributes() | resource)
         if not session.ships:

@@ -122,7 +122,7 @@ class Session(Recorder):
                 self._exporter_names.append(name)
         for recording in list(self._recordings.values()):
             for destination in self.destinations() if recording.writer else ():
-                destination.register(recording.host)
+                destination.register(recording.host, self.claim_run().job)
 
     def destinations(self) -> list[Destination]:
         launch, ratio = self.claim_run(), self.settings.export_ratio

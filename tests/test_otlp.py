@@ -7,7 +7,7 @@ import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 
 from tests.support.receiver import Receiver
-from tests.support.workspace import eventually, notices
+from tests.support.workspace import eventually, free_port, notices
 
 TEN = "op = rollout_trace_op(abs)\nfor i in range(10): op(i)\n"
 GRPC = {"OTEL_EXPORTER_OTLP_PROTOCOL": " GRPC"}
@@ -168,3 +168,14 @@ def test_the_shipper_waits_for_decoded_text(work, receiver):
         rollout_trace_op(lambda: {"token_ids": [1]})()
     """)
     assert receiver.spans[0].output == {"token_ids": [1], "response_text": "text"}
+
+
+def test_a_job_keeps_its_first_address_and_a_restart_may_bring_a_new_one(work, receiver):
+    dead = {"OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{free_port()}"}
+    child = f"import subprocess\nsubprocess.run([sys.executable, {work.script(TEN, 'child.py')!r}], env=os.environ | {dead})"
+    work.python(TEN + child)
+    assert len(receiver.spans) == 20
+
+    work.python(TEN, OTEL_ROLLOUT_RUN_ID="restarted", **dead)
+    work.python(TEN, OTEL_ROLLOUT_RUN_ID="restarted")
+    assert len(receiver.spans) == 40

@@ -74,11 +74,14 @@ class Destination:
     def __str__(self) -> str:
         return f"{self.name} ({next(iter(self.address.values()))})" if self.address else self.name
 
-    def register(self, host: HostDir) -> None:
-        """Ask the host's shipper to deliver here."""
+    def register(self, host: HostDir, job: str) -> None:
+        """Ask the host's shipper to deliver here.
+
+        Within a job the first process wins: MLflow's client rewrites its variables in some processes and not in others.
+        """
         path = host.exporters / f"{self.name}.json"
-        if read_json(path) != asdict(self):
-            write_json(path, asdict(self))
+        if read_json(path).get("job") != job:
+            write_json(path, asdict(self) | {"job": job})
 
     def build(self, project: str) -> Backend:
         """Exporters read the environment, so only the shipper and the command line may call this."""
@@ -99,4 +102,5 @@ class Destination:
 
 
 def registered_destinations(host: HostDir) -> list[Destination]:
-    return [Destination(**found) for name in names_in(host.exporters) if (found := read_json(host.exporters / name))]
+    stored = filter(None, (read_json(host.exporters / name) for name in names_in(host.exporters)))
+    return [Destination(found["name"], found["address"], found["ratio"]) for found in stored]
