@@ -27,7 +27,7 @@ def time_questions(large):
     shutil.copytree(run.path, small / run.run_id)
     for segment in (segments := find_run(small, None).host().segments())[len(segments) // 10 :]:
         segment.path.unlink()
-    for command in ("summary", "status", "show --step 5 --worst"):
+    for command in ("summary", "status", "show --worst"):
         (few_s, _), (many_s, many_mb) = (
             min(timed_command(each, *command.split()) for _ in range(3)) for each in (small, large)
         )

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from otel_rollout._journal.parquet import in_traces
 from otel_rollout.analysis._run import Row, Run
@@ -12,6 +13,12 @@ _STEPS_NAMED = 5
 _STRAGGLERS_NAMED = 4
 _MIN_WAIT_S = 0.1
 _MIN_WAIT_SHARE = 0.25
+
+
+class Wait(NamedTuple):
+    trace_id: str
+    seconds: float
+    step: int | None
 
 
 def place(row: Row) -> str:
@@ -49,7 +56,7 @@ def _longest_own_time(spans: list[Row]) -> Row:
 
 def _stragglers(run: Run, chosen: str) -> Iterator[str]:
     timed = f"NOT validate AND NOT batch_timed AND end_ns IS NOT NULL AND {chosen}"
-    waits: list[list[tuple[str, float]]] = []
+    waits: list[list[Wait]] = []
     for step in run._query(f"""
         SELECT experiment_name, trial, step, min(start_ns) AS began_ns, median(duration_s) AS usual_s,
                list_sort(list((end_ns, duration_s, trace_id))) AS rollouts
@@ -59,21 +66,28 @@ def _stragglers(run: Run, chosen: str) -> Iterator[str]:
             rest_ended_ns = rollouts[-count - 1][0]
             # One that ended last only because it started last is no straggler.
             slow = [each for each in reversed(rollouts[-count:]) if each[1] > 1.5 * step["usual_s"]]
-            waits += [[(trace_id, (end_ns - rest_ended_ns) / 1e9) for end_ns, _, trace_id in slow]] if slow else []
-    waits.sort(key=lambda late: -late[0][1])
+            waits += (
+                [[Wait(trace_id, (end_ns - rest_ended_ns) / 1e9, step["step"]) for end_ns, _, trace_id in slow]]
+                if slow
+                else []
+            )
+    waits.sort(key=lambda late: -late[0].seconds)
     yield from _describe_waits(run, waits[:_STEPS_NAMED])
     if len(waits) > _STEPS_NAMED:
         yield f"{len(waits) - _STEPS_NAMED} more steps waited for stragglers; `summary --step N` names them"
 
 
-def _describe_waits(run: Run, waits: list[list[tuple[str, float]]]) -> Iterator[str]:
+def _describe_waits(run: Run, waits: list[list[Wait]]) -> Iterator[str]:
     spans = defaultdict(list)
-    named = {trace_id for late in waits for trace_id, _ in late[:_STRAGGLERS_NAMED]}
+    named = {wait.trace_id for late in waits for wait in late[:_STRAGGLERS_NAMED]}
     columns = "trace_id, span_id, parent_id, name, tool_name, duration_s, trial, step, sample_index, rollout_n"
-    for span in run._query(f"SELECT {columns} FROM _all WHERE {in_traces(named)}") if named else ():
+    # Naming the steps lets DuckDB skip most files.
+    steps = {late[0].step for late in waits}
+    in_steps = "true" if None in steps else f"step IN ({', '.join(map(str, steps))})"
+    for span in run._query(f"SELECT {columns} FROM _all WHERE {in_steps} AND {in_traces(named)}") if named else ():
         spans[span["trace_id"]].append(span)
     for late in waits:
-        for trace_id, wait_s in late[:_STRAGGLERS_NAMED]:
+        for trace_id, wait_s, _ in late[:_STRAGGLERS_NAMED]:
             cause = _longest_own_time(spans[trace_id])
             took = f"{_span_name(cause)} took {cause['duration_s']:.1f} s"
             yield f"{place(cause)} waited {wait_s:.1f} s for {identity(cause)}: {took}"

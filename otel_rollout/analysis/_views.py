@@ -7,11 +7,15 @@ FAILED = "outcome IN ('error', 'cancelled', 'interrupted')"
 SERIES = "run_id, experiment_name, trial"
 SCORED = "FILTER (isfinite(reward))"
 
-# Each pass over a long run's files is dear, so the few rows that many questions need are gathered in one.
-RARE_ROWS = f"""
-    SELECT * EXCLUDE (attributes, details, resource, payloads) FROM _stored
-    WHERE kind IN ('phase', 'step', 'metrics') OR {FAILED}
-"""
+# Each pass over a long run's files is dear, so the few rows that many questions need are gathered once.
+# As separate plain filters, which let DuckDB skip whole files.
+RARE_ROWS = " UNION ALL ".join(
+    f"SELECT * EXCLUDE (attributes, details, resource, payloads) FROM _stored WHERE {condition}"
+    for condition in (
+        "kind IN ('phase', 'step', 'metrics')",
+        f"outcome <> 'ok' AND {FAILED} AND coalesce(kind, '') NOT IN ('phase', 'step', 'metrics')",
+    )
+)
 
 # A phase that did not know its step takes it from the next metrics that its process logged.
 LATE_STEPS = """
