@@ -3,14 +3,12 @@
 import os
 import random
 import sys
-from typing import Any
 
 from opentelemetry import trace
-from opentelemetry.attributes import BoundedAttributes
 from opentelemetry.sdk.resources import OTELResourceDetector, Resource
 from opentelemetry.sdk.trace import SpanLimits, TracerProvider
 from opentelemetry.sdk.trace.id_generator import IdGenerator
-from opentelemetry.sdk.trace.sampling import Decision, Sampler, SamplingResult
+from opentelemetry.sdk.trace.sampling import ALWAYS_ON
 
 from otel_rollout import _keys as keys
 from otel_rollout._identity import host_name
@@ -32,20 +30,6 @@ class PrivateIds(IdGenerator):
         return False  # some receivers refuse a traceparent with the flag for it
 
 
-class KeepAll(Sampler):
-    """ALWAYS_ON without its cost for each span."""
-
-    _RESULT = SamplingResult(Decision.RECORD_AND_SAMPLE)
-
-    def should_sample(self, *args: Any, **kwargs: Any) -> SamplingResult:
-        # Older SDKs take a span's attributes from the sampler's answer alone.
-        attributes = args[4] if len(args) > 4 else kwargs.get("attributes")
-        return SamplingResult(Decision.RECORD_AND_SAMPLE, attributes) if attributes else self._RESULT
-
-    def get_description(self) -> str:
-        return "KeepAll"
-
-
 def own_provider(default_service_name: str, run_id: str | None, is_global: bool) -> TracerProvider:
     # Not Resource.create: it needs a thread pool, which Python refuses once it is exiting.
     resource = Resource({keys.SERVICE_NAME: default_service_name, keys.HOST_NAME: host_name(), keys.PID: os.getpid()})
@@ -55,16 +39,10 @@ def own_provider(default_service_name: str, run_id: str | None, is_global: bool)
     # The SDK's limits would evict identity and cut JSON mid-way. Payloads have their own limit.
     limits = SpanLimits(max_span_attributes=1 << 20, max_span_attribute_length=SpanLimits.UNSET, max_events=1024)
     # Other libraries' spans should follow a remote parent's decision, as the SDK's default has them do.
-    sampler = None if is_global or variable("OTEL_TRACES_SAMPLER") else KeepAll()
+    sampler = None if is_global or variable("OTEL_TRACES_SAMPLER") else ALWAYS_ON
     return TracerProvider(
         sampler, resource=resource, id_generator=PrivateIds(), span_limits=limits, shutdown_on_exit=False
     )
-
-
-def takes_attributes_directly(provider: TracerProvider) -> bool:
-    """The stock samplers ask for no attributes, and the SDK keeps them where we expect."""
-    is_stock = type(provider.sampler).__module__ in (Sampler.__module__, __name__)
-    return is_stock and isinstance(getattr(BoundedAttributes(), "_dict", None), dict)
 
 
 def application_provider() -> trace.TracerProvider | None:

@@ -1,6 +1,6 @@
 """What span-making code needs from the set-up, and the one place that holds the current one."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from opentelemetry.trace import Tracer
 
@@ -8,6 +8,9 @@ from otel_rollout import _keys as keys
 from otel_rollout._payload.encoder import Encoder
 from otel_rollout._settings import Settings
 from otel_rollout._tracing.token_text import Decoder
+
+if TYPE_CHECKING:
+    from otel_rollout._journal.deferred import DeferredTracer
 
 
 class Recorder:
@@ -20,9 +23,8 @@ class Recorder:
         self.decoder = Decoder()
         self.captures = settings.capture_content
         self.decodes = False
-        # True when the journal alone reads our spans. Our attributes, which are valid already, then go into the SDK's
-        # span without its check of each one, which would be a third of a span's cost.
-        self.writes_directly = False
+        # Set when the journal alone reads our spans, and takes them all.
+        self.deferred_tracer: DeferredTracer | None = None
         self.tokenizer: Any = None
         self.base_attributes = {keys.EXPERIMENT: settings.experiment_name} if settings.experiment_name else {}
 

@@ -11,21 +11,18 @@ from typing import Any
 from opentelemetry import trace
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import ConsoleSpanExporter, SpanExporter
+from opentelemetry.sdk.trace.sampling import ALWAYS_ON
 
 from otel_rollout import _keys as keys
 from otel_rollout._guard import warn_once_per_job
 from otel_rollout._identity import Launch, claim_launch, hand_down, inherited_launch
 from otel_rollout._in_process import InProcessExport
+from otel_rollout._journal.deferred import DeferredTracer
 from otel_rollout._journal.layout import RunDir
 from otel_rollout._journal.processor import JournalProcessor
 from otel_rollout._payload.encoder import Encoder
 from otel_rollout._payload.secrets import MASK
-from otel_rollout._providers import (
-    application_provider,
-    exports_by_environment,
-    own_provider,
-    takes_attributes_directly,
-)
+from otel_rollout._providers import application_provider, exports_by_environment, own_provider
 from otel_rollout._recorder import Recorder
 from otel_rollout._recording import Recording
 from otel_rollout._settings import VARIABLES, as_text, read_settings
@@ -78,8 +75,8 @@ class Session(Recorder):
         self._in_process = [InProcessExport(exporter, self.decoder) for exporter in objects]
         for processor in (*self._journals, *self._in_process):
             self.provider.add_span_processor(processor)
-        has_other_readers = setup.provider or objects or settings.global_provider
-        self.writes_directly = not has_other_readers and takes_attributes_directly(self.provider)
+        if not (setup.provider or objects or settings.global_provider) and self.provider.sampler is ALWAYS_ON:
+            self.deferred_tracer = DeferredTracer(self.tracer, self._journals[0])
         self._watched_provider: object = self.provider
         if settings.global_provider and application_provider() is None:
             trace.set_tracer_provider(self.provider)

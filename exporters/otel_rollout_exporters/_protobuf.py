@@ -40,6 +40,7 @@ def _key_values(attributes: Mapping[str, Any]) -> list[KeyValue]:
     return [KeyValue(key=key, value=_any_value(value)) for key, value in attributes.items()]
 
 
+@functools.lru_cache(maxsize=8192)
 def _prefix(field_number: int, length: int) -> bytes:
     """What comes before a nested message or a string of this length."""
     prefix = bytearray([field_number << 3 | 2])
@@ -61,9 +62,11 @@ def _attribute(key: str, value: Any) -> bytes:
 _shared_attribute = functools.lru_cache(maxsize=8192, typed=True)(_attribute)
 
 
-def _payload_attribute(key: str, payload: bytes) -> list[bytes]:
-    """The payload is UTF-8 already, so it goes in without being decoded."""
-    return _nested(_SPAN_ATTRIBUTES_FIELD, [*_nested(1, [key.encode()]), *_nested(2, _nested(1, [payload]))])
+def _payload_opening(key: bytes, length: int) -> bytes:
+    """What comes before an attribute's text. A payload is UTF-8 already, so it follows without being decoded."""
+    value = _prefix(1, length)
+    pair = _prefix(1, len(key)) + key + _prefix(2, len(value) + length) + value
+    return _prefix(_SPAN_ATTRIBUTES_FIELD, len(pair) + length) + pair
 
 
 def encode_span(span: SpanRecord) -> bytes:
@@ -91,7 +94,7 @@ def encode_span(span: SpanRecord) -> bytes:
         parts.append(_shared_attribute(key, value) if shareable else _attribute(key, value))
     for key, payload in ((keys.INPUT, span.input), (keys.OUTPUT, span.output)):
         if payload:
-            parts += _payload_attribute(key, payload)
+            parts += _payload_opening(key.encode(), len(payload)), payload
     return b"".join(parts)
 
 

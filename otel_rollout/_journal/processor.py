@@ -14,7 +14,7 @@ from otel_rollout._journal.records import format_record
 from otel_rollout._journal.sdk_spans import plain_events, plain_links, take_payload
 from otel_rollout._journal.writer import OpenSegment, Writer
 from otel_rollout._payload.secrets import MASK
-from otel_rollout._tracing.scope import ATTRIBUTES_KEY, scope_in
+from otel_rollout._tracing.scope import scope_in
 from otel_rollout._tracing.token_text import DecodedText
 
 if TYPE_CHECKING:
@@ -44,12 +44,8 @@ class JournalProcessor(SpanProcessor):
             scope = scope_in(parent_context)
             if self._session.closed or (self._rollouts_only and scope.rollout is None):
                 return
-            attributes: Any = parent_context and parent_context.get(ATTRIBUTES_KEY)
-            if attributes:
-                span._attributes._dict.update(attributes)  # type: ignore[union-attr]
-            else:
-                attributes = _attributes(span)
-            header: dict[str, Any] = {"name": span.name, "time": span.start_time, "attributes": attributes}
+            attributes = _attributes(span)
+            header: dict[str, Any] = {"name": span.name, "time": span.start_time}
             if keys.KIND not in attributes:
                 if scope.muted:
                     return
@@ -61,76 +57,94 @@ class JournalProcessor(SpanProcessor):
                 header["span_kind"] = span.kind.value
             if not self._exported:
                 header["exported"] = False
-            parent = span.parent
-            sibling = None
-            if parent is not None:
-                header["parent"] = f"{parent.span_id:016x}"
-                sibling = self.started.get(parent.span_id)
-            elif span.links:
+            if span.parent is None and span.links:
                 header["links"] = plain_links(span.links)
+            parent_id = span.parent.span_id if span.parent else None
+            self.write_start(span.context.trace_id, span.context.span_id, parent_id, header, attributes, scope.run_id)
 
-            recording = self._session.recording(scope.run_id)
-            writer = recording.writer or recording.open()
-            if writer is None:
-                recording.count_drop()
-                return
-            context = span.context
-            ids = b"%032x%016x" % (context.trace_id, context.span_id)
-            given_input = attributes.get(keys.INPUT)
-            record = format_record(records.START, ids, header, take_payload(attributes, keys.INPUT))
-            if given_input is not None:
-                attributes[keys.INPUT] = given_input  # so that the end record sees it as unchanged
-            segment = None
-            try:
-                segment = writer.hold(sibling[2] if sibling and sibling[1] is writer else None)
-                segment.append(record)
-            except OSError as error:
-                if segment:
-                    writer.release(segment)
-                recording.count_drop(error)
-            else:
-                self.started[context.span_id] = (recording, writer, segment, ids, span.name, attributes)
+    def write_start(
+        self,
+        trace_id: int,
+        span_id: int,
+        parent_id: int | None,
+        header: dict[str, Any],
+        attributes: dict[str, Any],
+        run_id: str | None,
+    ) -> None:
+        if self._session.closed:
+            return
+        recording = self._session.recording(run_id)
+        writer = recording.writer or recording.open()
+        if writer is None:
+            recording.count_drop()
+            return
+        sibling = None
+        if parent_id is not None:
+            header["parent"] = f"{parent_id:016x}"
+            sibling = self.started.get(parent_id)
+        ids = b"%032x%016x" % (trace_id, span_id)
+        header["attributes"] = plain = attributes.copy()
+        record = format_record(records.START, ids, header, take_payload(plain, keys.INPUT))
+        segment = None
+        try:
+            segment = writer.hold(sibling[2] if sibling and sibling[1] is writer else None)
+            segment.append(record)
+        except OSError as error:
+            if segment:
+                writer.release(segment)
+            recording.count_drop(error)
+        else:
+            self.started[span_id] = (recording, writer, segment, ids, header["name"], attributes)
 
     def on_end(self, span: ReadableSpan) -> None:
         with guarded:
-            span_id = span.context.span_id
-            started = self.started.pop(span_id, None)
-            if started is None or started[1].closed:
-                return
-            recording, writer, segment, ids, name, at_start = started
-            changed = {key: value for key, value in _attributes(span).items() if at_start.get(key) is not value}
-            input = take_payload(changed, keys.INPUT) if keys.INPUT in changed else b""
-            output = take_payload(changed, keys.OUTPUT)
-            job = self._session.decoder.jobs.get(span_id)
-            # Readers look for "text_follows" at the very start of the header.
-            header: dict[str, Any] = {"text_follows": True} if job else {}
-            header["time"] = span.end_time
-            header["attributes"] = self._mask(changed)
-            self._add_rare_fields(header, span, name)
-            try:
-                segment.append(format_record(records.END, ids, header, input, output))
-                segment.count_end()
-            except OSError as error:
-                recording.count_drop(error)
-                job = None
-            if job:
-                job.listeners.append(_text_writer(writer, segment, ids))
-            else:
-                writer.release(segment)
+            if started := self.started.get(span.context.span_id):
+                name, at_start = started[-2:]
+                changed = {key: value for key, value in _attributes(span).items() if at_start.get(key) is not value}
+                self.write_end(span.context.span_id, span.end_time, changed, self._rare_fields(span, name))
 
-    def _add_rare_fields(self, header: dict[str, Any], span: Any, name_at_start: str) -> None:
+    def write_end(
+        self, span_id: int, end_ns: int | None, changed: dict[str, Any], rare_fields: dict[str, Any] | None = None
+    ) -> None:
+        started = self.started.pop(span_id, None)
+        if started is None or started[1].closed:
+            return
+        recording, writer, segment, ids, _, _ = started
+        input = take_payload(changed, keys.INPUT) if keys.INPUT in changed else b""
+        output = take_payload(changed, keys.OUTPUT)
+        job = self._session.decoder.jobs.get(span_id)
+        # Readers look for "text_follows" at the very start of the header.
+        header: dict[str, Any] = {"text_follows": True} if job else {}
+        header["time"] = end_ns
+        header["attributes"] = self._mask(changed)
+        if rare_fields:
+            header |= rare_fields
+        try:
+            segment.append(format_record(records.END, ids, header, input, output))
+            segment.count_end()
+        except OSError as error:
+            recording.count_drop(error)
+            job = None
+        if job:
+            job.listeners.append(_text_writer(writer, segment, ids))
+        else:
+            writer.release(segment)
+
+    def _rare_fields(self, span: Any, name_at_start: str) -> dict[str, Any]:
+        fields: dict[str, Any] = {}
         if span.name != name_at_start:
-            header["name"] = span.name
+            fields["name"] = span.name
         if not span.status.is_unset:
-            header["status"] = span.status.status_code.value
-            header["message"] = span.status.description or ""
+            fields["status"] = span.status.status_code.value
+            fields["message"] = span.status.description or ""
         # The public `events` and `links` copy under a lock, even when there are none.
         if len(span._events):
-            header["events"] = plain_events(span.events)
-            for event in header["events"]:
+            fields["events"] = plain_events(span.events)
+            for event in fields["events"]:
                 self._mask(event["attributes"])
         if len(span._links):
-            header["links"] = plain_links(span.links)
+            fields["links"] = plain_links(span.links)
+        return fields
 
     def _mask(self, attributes: dict[str, Any]) -> dict[str, Any]:
         secrets = self._session.encoder.secrets

@@ -70,11 +70,12 @@ class Walk:
             return value
         if kind is float:
             return value if math.isfinite(value) else non_finite_name(value)
-        if id(value) in self._ancestors:
+        ancestors = self._ancestors
+        if (identity := id(value)) in ancestors:
             return "[cycle]"
-        if len(self._ancestors) >= _MAX_DEPTH:
+        if len(ancestors) >= _MAX_DEPTH:
             return "[cut: nested too deeply]"
-        self._ancestors.append(id(value))
+        ancestors.append(identity)
         try:
             if kind is dict:
                 return self._mapping(value)
@@ -86,7 +87,7 @@ class Walk:
         except Exception as error:  # the user's __repr__, property or mapping, not our code
             return f"<{kind.__name__}: unreadable, {type(error).__name__}>"
         finally:
-            self._ancestors.pop()
+            ancestors.pop()
 
     def _text(self, text: str) -> Any:
         if self.cutting and len(text) > _LONG:

@@ -112,9 +112,8 @@ def start_rollout(
         context = get_current()
         outer = scope_in(context)
         stamped = _identity(recorder, outer, identity, group_id)
-        muted = with_scope(replace(outer, rollout=rollout, muted=True), context)
         if outer.muted or not trace or not _is_admitted(stamped):
-            rollout._root = OpenSpan(context=muted)
+            rollout._root = OpenSpan(context=with_scope(replace(outer, rollout=rollout, muted=True), context))
             return rollout
         recorder.before_rollout()
         extra = attribute_values(attributes, recorder.encoder) if attributes else {}

@@ -14,8 +14,6 @@ if TYPE_CHECKING:
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 SCOPE_KEY = create_key("otel_rollout.scope")
-# Hands a new span's attributes to the journal; see Recorder.writes_directly.
-ATTRIBUTES_KEY = create_key("otel_rollout.attributes")
 
 
 @dataclass(slots=True)

@@ -15,10 +15,11 @@ from opentelemetry.trace.propagation import _SPAN_KEY
 from otel_rollout import _keys as keys
 from otel_rollout import _runtime
 from otel_rollout._guard import guarded
+from otel_rollout._journal.deferred import DeferredSpan
 from otel_rollout._payload.encoder import CutJsonText, JsonText
 from otel_rollout._payload.walk import clean_text
 from otel_rollout._recorder import Recorder
-from otel_rollout._tracing.scope import ATTRIBUTES_KEY, SCOPE_KEY, Scope, leave, scope_in
+from otel_rollout._tracing.scope import SCOPE_KEY, Scope, leave, scope_in
 
 NOTHING: Any = object()
 _CANCELLATIONS = (asyncio.CancelledError, concurrent.futures.CancelledError, KeyboardInterrupt, GeneratorExit)
@@ -39,9 +40,9 @@ class OpenSpan:
         self.context = context
         self.failed = False
         self._token: Any = None
-        self._put: Callable[[str, Any], None] = span.set_attribute
-        if recorder and recorder.writes_directly:
-            self._put = span._attributes._dict.__setitem__  # type: ignore[attr-defined]
+        self._put: Callable[[str, Any], None] = (
+            span.late_attributes.__setitem__ if type(span) is DeferredSpan else span.set_attribute
+        )
 
     def __enter__(self) -> "OpenSpan":
         if self.context is not None:
@@ -128,10 +129,15 @@ class OpenSpan:
             self.record_error(error)
         self.recorder = None
         with guarded:
+            span = self.span
+            if type(span) is DeferredSpan and not span.is_built:
+                span.late_attributes[keys.OUTCOME] = "ok"
+                span.end_unbuilt(end_ns)
+                return
             if not self.failed:
-                status = getattr(self.span, "status", None)  # the user may have set it through the OTel API
+                status = getattr(span, "status", None)  # the user may have set it through the OTel API
                 self._put(keys.OUTCOME, "ok" if status is None or status.is_ok else "error")
-            self.span.end(end_ns)
+            span.end(end_ns)
 
 
 def start_with(
@@ -147,13 +153,13 @@ def start_with(
     attributes = {**recorder.base_attributes, **scope.attributes, **attributes}
     if type(attributes.get(keys.INPUT)) is CutJsonText:
         attributes[keys.CUT] = True
-    if recorder.writes_directly:
-        handing_over = Context({**context, ATTRIBUTES_KEY: attributes})
-        span = recorder.tracer.start_span(name, handing_over, links=links, start_time=start_ns)
+    span: Span
+    if deferring := recorder.deferred_tracer:
+        span = deferring.start_span(name, context, attributes, links, start_ns, scope.run_id)
     else:
         span = recorder.tracer.start_span(name, context, attributes=attributes, links=links, start_time=start_ns)
     inner = Context({**context, _SPAN_KEY: span, SCOPE_KEY: scope})
-    return OpenSpan(span, recorder if span.is_recording() else None, inner)
+    return OpenSpan(span, recorder if deferring or span.is_recording() else None, inner)
 
 
 def as_new_trace(context: Context, scope: Scope) -> tuple[Context, list[Link]]:
