@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -27,11 +28,14 @@ def pytest_collection_modifyitems(items):
 
 @contextlib.contextmanager
 def serving(command, port, **options):
-    options = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, **options}
+    log = tempfile.TemporaryFile("a+", errors="replace")  # noqa: SIM115  (closed below)
+    options = {"stdout": log, "stderr": log, **options}
     process = subprocess.Popen(list(map(str, command)), start_new_session=True, **options)
 
     def is_listening():
-        assert process.poll() is None, f"{command[0]} ended"
+        if process.poll() is not None:
+            log.seek(0)
+            raise RuntimeError(f"{command} ended:\n{log.read()[-4000:]}")
         with socket.socket() as probe:
             return probe.connect_ex(("127.0.0.1", port)) == 0
 
@@ -42,6 +46,7 @@ def serving(command, port, **options):
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
+        log.close()
 
 
 @contextlib.contextmanager
