@@ -2,6 +2,7 @@ import collections
 import contextlib
 import json
 import os
+import secrets
 import shutil
 import subprocess
 import tempfile
@@ -22,6 +23,8 @@ def cluster(tmp_path_factory):
     folder, (port, dashboard) = tmp_path_factory.mktemp("nodes"), (free_port(), free_port())
     start = [RAY, "start", "--block", "--node-ip-address=127.0.0.1", "--num-cpus=2", "--object-store-memory=100000000"]
     with contextlib.ExitStack() as stack:
+        # `ray start` wants a token, and a fresh machine has none. The nodes and the tests' drivers inherit this one.
+        stack.enter_context(pytest.MonkeyPatch.context()).setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))
         scratch = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
         head = [*start, "--head", f"--port={port}", f"--dashboard-port={dashboard}", f"--temp-dir={scratch}"]
         second_port = free_port()
