@@ -28,10 +28,11 @@ def assert_advantages_are_grpos(work):
     ("arguments", "exporters", "database"),
     [
         ("--trainer v0", "mlflow,otlp", "mlflow.db"),
+        ("--trainer v0 --in-actor", "mlflow,otlp", "mlflow.db"),
         # verl's own setting adds MLflow here, at verl's default place.
         ("--trainer v1 --in-actor actor_rollout_ref.rollout.trace.backend=mlflow", "otlp", "mlruns.db"),
     ],
-    ids=["v0", "v1 in an actor"],
+    ids=["v0", "v0 in an actor", "v1 in an actor"],
 )
 def test_an_unchanged_run_is_whole_in_both_backends_when_it_returns(
     work, receiver, tmp_path_factory, arguments, exporters, database
