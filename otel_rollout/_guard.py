@@ -1,6 +1,5 @@
 """The one guard around our own code, and the one way to tell the user something."""
 
-import contextlib
 import os
 import re
 import sys
@@ -8,6 +7,8 @@ import traceback
 import zlib
 from collections import Counter
 from types import TracebackType
+
+from otel_rollout._interruptions import ignoring, is_interruption, reraise_interruption
 
 TOLD_VARIABLE = "_OTEL_ROLLOUT_TOLD"
 
@@ -22,7 +23,7 @@ def printable(text: str) -> str:
 
 
 def say(message: str) -> None:
-    with contextlib.suppress(Exception):  # stderr may be closed or missing
+    with ignoring(Exception):  # stderr may be closed or missing
         sys.stderr.write(f"otel_rollout: {printable(' '.join(message.splitlines()))}\n")
         sys.stderr.flush()
 
@@ -43,23 +44,28 @@ def warn_once_per_job(message: str) -> None:
 
 
 class _Guard:
-    """Keeps an error in our code from reaching training. Ctrl-C and cancellation pass through."""
+    """Keeps an error in our code from reaching training. Interruptions, such as Ctrl-C or a timeout, pass through."""
 
     def __enter__(self) -> None:
         pass
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> bool:
-        if not isinstance(error, Exception):
+        if error is None:
             return False
         # Near the recursion limit even the report can fail, and that must not reach training either.
         try:
-            frame = traceback.extract_tb(trace)[-1]
-            place = f"{type(error).__name__} at {os.path.basename(frame.filename)}:{frame.lineno}"
+            if is_interruption(error):
+                return False
+            *_, (frame, line) = traceback.walk_tb(trace)
+            place = f"{type(error).__name__} at {os.path.basename(frame.f_code.co_filename)}:{line}"
             internal_errors[place] += 1
             warn_once(place, f"internal error, training is not affected: {place}: {str(error)[:300]}")
-        except Exception:
+        except RecursionError:
             internal_errors["unreported"] += 1
-        return True
+        except Exception as again:
+            reraise_interruption(again)
+            internal_errors["unreported"] += 1
+        return isinstance(error, Exception)
 
 
 guarded = _Guard()
