@@ -119,6 +119,7 @@ def mlflow():
 
     from otel_rollout._shipper.destinations import Destination
     from otel_rollout._shipper.lane import Lane
+    from otel_rollout._shipper.ledger import Ledger
     from otel_rollout_exporters.mlflow._server import Server
 
     def recorded():
@@ -136,7 +137,7 @@ def mlflow():
         Server(url).find_or_create_experiment("otel_rollout")
         destination, rounds, real_send = Destination("mlflow", {"MLFLOW_TRACKING_URI": url}), [], requests.Session.send
         for _ in range(ROUNDS):
-            ours = seconds(Lane(recorded(), destination, print).drain)
+            ours = seconds(Lane(Ledger(recorded(), destination), print, check_json=False).drain)
             ready = []
 
             def hold_back(session, request, ready=ready, **options):
@@ -148,7 +149,7 @@ def mlflow():
                 return response
 
             requests.Session.send = hold_back
-            Lane(recorded(), destination, print).drain()
+            Lane(Ledger(recorded(), destination), print, check_json=False).drain()
             requests.Session.send = real_send
             session, took = requests.Session(), {"traces": 0, "assessments": 0}
             for request in ready:

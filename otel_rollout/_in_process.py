@@ -9,6 +9,7 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, Spa
 
 from otel_rollout import _keys as keys
 from otel_rollout._guard import guarded, say
+from otel_rollout._interruptions import reraise_interruption
 from otel_rollout._journal.records import merge_text
 from otel_rollout._payload.encoder import JsonText
 from otel_rollout._tracing.token_text import DecodedText, Decoder
@@ -72,7 +73,8 @@ class InProcessExport(SpanProcessor):
         try:
             flushing.start()
             flushing.join(timeout_millis / 1000)
-        except RuntimeError:  # Python is exiting and starts no more threads
+        except RuntimeError as error:  # Python is exiting and starts no more threads
+            reraise_interruption(error)
             self._batches.force_flush()
         return self._counting.accepted >= ended
 

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 from opentelemetry.trace import Tracer
 
 from otel_rollout import _keys as keys
+from otel_rollout._identity import RunRef
 from otel_rollout._payload.encoder import Encoder
 from otel_rollout._settings import Settings
 from otel_rollout._tracing.token_text import Decoder
@@ -29,8 +30,8 @@ class Recorder:
         self.base_attributes = {keys.EXPERIMENT: settings.experiment_name} if settings.experiment_name else {}
 
     @property
-    def run_id(self) -> str:
-        return ""
+    def run_ref(self) -> RunRef:
+        return RunRef()
 
     def before_rollout(self) -> None:
         """Hook for work that is too dear for every span."""

@@ -20,7 +20,15 @@ from otel_rollout._shipper.destinations import problem_with
 
 _lock = threading.RLock()
 # These may change without beginning a new run.
-_ADJUSTABLE = {"experiment_name", "token2text", "capture_content", "mask_keys", "max_payload_bytes", "exit_timeout_s"}
+_ADJUSTABLE = {
+    "experiment_name",
+    "token2text",
+    "capture_content",
+    "mask_keys",
+    "keep_keys",
+    "max_payload_bytes",
+    "exit_timeout_s",
+}
 
 
 def configure(
@@ -39,6 +47,7 @@ def configure(
     max_payload_bytes: int | str | None = None,
     export_ratio: float | None = None,
     exit_timeout_s: float | None = None,
+    keep_keys: Iterable[str] | None = None,
 ) -> None:
     """Switch tracing on. An argument beats its variable; docs/settings.md lists both.
 
@@ -68,6 +77,7 @@ def configure(
         "token2text": token2text,
         "capture_content": capture_content,
         "mask_keys": mask_keys if mask_keys is None or isinstance(mask_keys, str) else list(mask_keys),
+        "keep_keys": keep_keys if keep_keys is None or isinstance(keep_keys, str) else list(keep_keys),
         "max_payload_bytes": max_payload_bytes,
         "export_ratio": export_ratio,
         "exit_timeout_s": exit_timeout_s,

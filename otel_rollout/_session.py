@@ -1,6 +1,6 @@
 """Tracing, switched on: the provider, the run, and the ways out to the exporters."""
 
-import contextlib
+import os
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -14,8 +14,8 @@ from opentelemetry.sdk.trace.export import ConsoleSpanExporter, SpanExporter
 from opentelemetry.sdk.trace.sampling import ALWAYS_ON
 
 from otel_rollout import _keys as keys
-from otel_rollout._guard import warn_once_per_job
-from otel_rollout._identity import Launch, claim_launch, hand_down, inherited_launch
+from otel_rollout._guard import warn_once, warn_once_per_job
+from otel_rollout._identity import COMMAND_DIGITS, Launch, RunRef, claim_launch, hand_down, inherited_launch
 from otel_rollout._in_process import InProcessExport
 from otel_rollout._journal.deferred import DeferredTracer
 from otel_rollout._journal.layout import RunDir
@@ -27,7 +27,6 @@ from otel_rollout._recorder import Recorder
 from otel_rollout._recording import Recording
 from otel_rollout._settings import VARIABLES, as_text, read_settings
 from otel_rollout._shipper.destinations import NOT_SHIPPED, Destination, problem_with
-from otel_rollout._shipper.waiting import flush_host, wait_at_exit
 
 
 @dataclass
@@ -56,7 +55,7 @@ class Session(Recorder):
         self.project_name: str | None = None
         self._lock = threading.RLock()
         self._launch: Launch | None = None
-        self._recordings: dict[str | None, Recording] = {}
+        self._recordings: dict[RunRef | None, Recording] = {}
         self._exporter_names: list[str] = []
         self._has_unusable_exporter = False
         self._added_mlflow_uri: str | None = None
@@ -118,8 +117,8 @@ class Session(Recorder):
             elif name not in (*NOT_SHIPPED, *self._exporter_names):
                 self._exporter_names.append(name)
         for recording in list(self._recordings.values()):
-            for destination in self.destinations() if recording.writer else ():
-                destination.register(recording.host, self.claim_run().job)
+            if recording.writer:
+                recording.register_destinations()
 
     def destinations(self) -> list[Destination]:
         launch, ratio = self.claim_run(), self.settings.export_ratio
@@ -141,18 +140,36 @@ class Session(Recorder):
         hand_down(from_code | launch.variables())
 
     @property
-    def run_id(self) -> str:
-        return self.claim_run().run_id
+    def run_ref(self) -> RunRef:
+        launch = self.claim_run()
+        return RunRef(launch.run_id, launch.directory, launch.id)
 
-    def recording(self, run_id: str | None = None) -> Recording:
+    def recording(self, target: RunRef | None = None) -> Recording:
         """This run's, or that of an earlier run whose rollouts are being annotated."""
-        if found := self._recordings.get(run_id):
+        if found := self._recordings.get(target):
             return found
         with self._lock:
-            launch = self.claim_run()
-            run = RunDir(Path(launch.directory, run_id or launch.run_id))
-            found = self._recordings.setdefault(run.run_id, Recording(self, run))
-            return self._recordings.setdefault(run_id, found)
+            run, project = self._find_run(target or self.run_ref)
+            known = next((each for each in self._recordings.values() if each.run.path == run.path), None)
+            return self._recordings.setdefault(target, known or Recording(self, run, project))
+
+    def _find_run(self, target: RunRef) -> tuple[RunDir, str | None]:
+        """The run, and its project if it is not this launch's."""
+        own = self.run_ref
+        here = RunDir(Path(own.directory, target.run_id))
+        if target.launch_id[:COMMAND_DIGITS] == own.launch_id[:COMMAND_DIGITS]:
+            return here, None
+        for run in (RunDir(Path(target.directory or own.directory, target.run_id)), here):
+            if os.access(run.manifest, os.F_OK):
+                is_ours = run.path == here.path and target.run_id == own.run_id
+                return run, None if is_ours else run.project_of(target.launch_id) or run.project
+        if target.run_id != own.run_id:
+            warn_once(
+                f"annotate {target.run_id}",
+                f"annotate cannot find the run {target.run_id} in {target.directory or own.directory}, so the values "
+                f"are kept apart from their rollouts, in {here.path}. Set OTEL_ROLLOUT_DIR to the run's directory",
+            )
+        return here, None
 
     def before_rollout(self) -> None:
         provider = application_provider()
@@ -185,9 +202,7 @@ class Session(Recorder):
         if self.setup.provider:
             results.append(self.provider.force_flush(int(max(deadline - time.monotonic(), 0) * 1000)))
         for recording in self._open_recordings():
-            results.append(not recording.dropped)
-            if self.ships and recording.host.journal.is_dir():
-                results += [flush_host(recording.host, deadline, recording.writer), not recording.host.dropped_spans()]
+            results.append(recording.flush(deadline))
         return all(results)
 
     def finish(self, wait: bool) -> None:
@@ -200,6 +215,5 @@ class Session(Recorder):
         self._in_process = []
         for recording in self._open_recordings():
             recording.close()
-            if self.ships and recording.host.journal.is_dir() and (wait or self.claim_run().is_ours):
-                with contextlib.suppress(FileNotFoundError):  # the user removed the run
-                    wait_at_exit(recording.host, deadline - time.monotonic())
+            if self.ships and (wait or self.claim_run().is_ours):
+                recording.wait_at_exit(deadline)

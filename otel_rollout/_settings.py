@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from otel_rollout._guard import warn_once_per_job
+from otel_rollout._interruptions import reraise_interruption
 
 OTLP_ENDPOINT_VARIABLES = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
 SWITCH_VARIABLES = ("OTEL_TRACES_EXPORTER", "OTEL_ROLLOUT_DIR", *OTLP_ENDPOINT_VARIABLES)
@@ -86,6 +87,7 @@ class Settings:
     token2text: bool = _setting("OTEL_ROLLOUT_TOKEN2TEXT", _boolean, True)
     capture_content: bool = _setting("OTEL_ROLLOUT_CAPTURE_CONTENT", _boolean, True)
     mask_keys: tuple[str, ...] = _setting("OTEL_ROLLOUT_MASK_KEYS", parse_names, ())
+    keep_keys: tuple[str, ...] = _setting("OTEL_ROLLOUT_KEEP_KEYS", parse_names, ())
     max_payload_bytes: int = _setting("OTEL_ROLLOUT_MAX_PAYLOAD", _payload_size, 8 << 20)
     export_ratio: float = _setting("OTEL_ROLLOUT_EXPORT_RATIO", _ratio, 1.0)
     exit_timeout_s: float = _setting("OTEL_ROLLOUT_EXIT_TIMEOUT", _seconds, 60.0)
@@ -121,6 +123,7 @@ def read_settings(
             if text:
                 values[setting.name] = parse(text)
         except ValueError as hint:
+            reraise_interruption(hint)
             if given:
                 raise ValueError(f"{setting.name}={arguments[setting.name]!r} is not valid: {hint}") from None
             complain(f"{name}={text!r} is not valid and is ignored: {hint}")

@@ -58,8 +58,10 @@ def test_one_bad_span_costs_no_other(work, either):
 
 def test_a_span_that_crashes_the_backend_costs_no_other(work, receiver):
     receiver.answer = lambda spans: 500 if any(span.output == 6 for span in spans) else None
-    work.python(TEN + "flush()")
-    assert {span.output for span in receiver.spans} == set(range(10)) - {6}
+    work.python(TEN + "flush(3)")
+    assert sorted(span.output for span in receiver.spans) == [0, 1, 2, 3, 4, 5, 7, 8, 9]
+    (row,) = work.json("status")["exporters"]
+    assert (row["backlog"], row["rejected"]) == (1, 0)
 
 
 def test_a_partial_rejection_is_counted_and_told(work, either):
@@ -178,4 +180,4 @@ def test_a_job_keeps_its_first_address_and_a_restart_may_bring_a_new_one(work, r
 
     work.python(TEN, OTEL_ROLLOUT_RUN_ID="restarted", **dead)
     work.python(TEN, OTEL_ROLLOUT_RUN_ID="restarted")
-    assert len(receiver.spans) == 40
+    assert len(receiver.spans) == 30, "the first launch's spans were meant for the other address"

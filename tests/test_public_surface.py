@@ -24,7 +24,7 @@ NAMES = {
 PARAMETERS = {
     "annotate": "ref reward parts values",
     "configure": "project_name experiment_name exporters tokenizer tracer_provider directory run_id token2text "
-    "capture_content mask_keys mask max_payload_bytes export_ratio exit_timeout_s",
+    "capture_content mask_keys mask max_payload_bytes export_ratio exit_timeout_s keep_keys",
     "flush": "timeout_s",
     "rollout_trace_attr": "sample_index step rollout_n name validate trace group_id attributes",
     "rollout_trace_op": "func name kind ignore",
@@ -34,7 +34,7 @@ READER = "--dir --run --json"
 FLAGS = {
     "run": "--exporter --dir --run",
     "demo": "--exporter --dir --steps",
-    "doctor": "--json",
+    "doctor": "--json --send",
     "export": f"{READER} --to --where --close-open",
     "runs": "--dir --json",
     "summary": f"{READER} --step",
@@ -45,7 +45,7 @@ FLAGS = {
     "report": f"{READER} -o --output --step",
 }
 ROLLOUT_VARIABLES = (
-    "DIR RUN_ID PROJECT EXPERIMENT TOKEN2TEXT CAPTURE_CONTENT MASK_KEYS MAX_PAYLOAD EXPORT_RATIO EXIT_TIMEOUT MAX_DISK "
+    "DIR RUN_ID PROJECT EXPERIMENT TOKEN2TEXT CAPTURE_CONTENT MASK_KEYS KEEP_KEYS MAX_PAYLOAD EXPORT_RATIO EXIT_TIMEOUT MAX_DISK "
     "MIN_FREE_DISK GLOBAL_PROVIDER"
 )
 

@@ -13,6 +13,7 @@ from opentelemetry.sdk.trace import Span, _Span
 from opentelemetry.trace import Link, SpanContext, TraceFlags, get_current_span
 from opentelemetry.trace.propagation import _SPAN_KEY
 
+from otel_rollout._identity import RunRef
 from otel_rollout._journal.processor import JournalProcessor
 from otel_rollout._journal.sdk_spans import plain_links
 from otel_rollout._providers import PrivateIds
@@ -33,7 +34,7 @@ class DeferredTracer:
         attributes: dict[str, Any],
         links: Sequence[Link],
         start_ns: int | None,
-        run_id: str | None,
+        run: RunRef | None,
     ) -> "DeferredSpan":
         """`attributes` must be valid already."""
         current = context.get(_SPAN_KEY)
@@ -54,7 +55,7 @@ class DeferredTracer:
         span._parent = None if parent_id is None else parent
         span.origin = (self, attributes, links)
         span.late_attributes = {}
-        self.journal.write_start(trace_id, span_id, parent_id, header, attributes, run_id)
+        self.journal.write_start(trace_id, span_id, parent_id, header, attributes, run)
         return span
 
 
@@ -93,4 +94,4 @@ class DeferredSpan(Span):
 
     def end_unbuilt(self, end_ns: int | None) -> None:
         self._end_time = end_ns = time.time_ns() if end_ns is None else end_ns
-        self.origin[0].journal.write_end(self._context.span_id, end_ns, self.late_attributes.copy())
+        self.origin[0].journal.write_end(self._context.span_id, end_ns, self.late_attributes)

@@ -4,9 +4,11 @@ import contextlib
 import fcntl
 import json
 import os
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+from otel_rollout._guard import warn_once
+from otel_rollout._interruptions import ignoring, reraise_interruption
 
 _held_locks: set["FileLock"] = set()
 
@@ -16,45 +18,69 @@ def scratch_path(path: Path) -> Path:
 
 
 def names_in(folder: Path) -> list[str]:
-    try:
+    with ignoring(FileNotFoundError, NotADirectoryError):
         return sorted(name for name in os.listdir(folder) if not name.startswith("."))
-    except FileNotFoundError:
-        return []
+    return []
+
+
+def bytes_in(folder: Path) -> int:
+    total = 0
+    with ignoring(FileNotFoundError, NotADirectoryError), os.scandir(folder) as entries:
+        for entry in entries:
+            with ignoring(FileNotFoundError):
+                total += bytes_in(Path(entry)) if entry.is_dir(follow_symlinks=False) else entry.stat().st_size
+    return total
+
+
+def is_still_at(path: Path, fd: int) -> bool:
+    """False once the open file has been deleted, moved or replaced."""
+    with ignoring(FileNotFoundError, NotADirectoryError):
+        return os.path.samestat(os.stat(path), os.fstat(fd))
+    return False
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """Empty if the file is missing, or if a power loss left it empty."""
-    try:
-        content: dict[str, Any] = json.loads(path.read_bytes())
-    except (FileNotFoundError, ValueError):
-        return {}
-    return content
+    """Empty if the file is missing or empty. A damaged one is named, and reads as empty too."""
+    data = b""
+    with ignoring(FileNotFoundError, NotADirectoryError):
+        data = path.read_bytes()
+    with ignoring(ValueError, TypeError):
+        return {**json.loads(data or "{}")}
+    warn_once(f"damaged {path}", f"{path} is damaged and is left out")
+    return {}
 
 
-@contextlib.contextmanager
-def _drafted(path: Path, content: dict[str, Any]) -> Iterator[Path]:
+def write_json(path: Path, content: dict[str, Any]) -> None:
     draft = scratch_path(path)
     try:
-        draft.write_text(json.dumps(content))
-        yield draft
+        draft.write_bytes(json.dumps(content).encode())
+        draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
 
 
-def write_json(path: Path, content: dict[str, Any]) -> None:
-    with _drafted(path, content) as draft:
-        draft.replace(path)
-
-
 def write_json_if_first(path: Path, content: dict[str, Any]) -> bool:
-    if path.exists():
+    if os.access(path, os.F_OK):
         return False
-    with _drafted(path, content) as draft:
-        try:
+    draft = scratch_path(path)
+    try:
+        draft.write_bytes(json.dumps(content).encode())
+        with ignoring(FileExistsError):
             os.link(draft, path)
-        except FileExistsError:
-            return False
-    return True
+            return True
+        return False
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def make_folder(path: Path, mode: int = 0o777) -> bool:
+    """True if this call made it. Path.mkdir(exist_ok=True) would swallow a signal handler's TimeoutError."""
+    if not os.access(path.parent, os.F_OK):
+        make_folder(path.parent)
+    with ignoring(FileExistsError):
+        os.mkdir(path, mode)
+        return True
+    return False
 
 
 class FileLock:
@@ -71,9 +97,14 @@ class FileLock:
             fcntl.flock(self.fd, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
         except BaseException as error:
             self.release()
+            reraise_interruption(error)
             if not isinstance(error, BlockingIOError):
                 raise
         return self.fd is not None
+
+    @property
+    def was_deleted(self) -> bool:
+        return self.fd is not None and not is_still_at(self.path, self.fd)
 
     def release(self) -> None:
         _held_locks.discard(self)
@@ -89,13 +120,11 @@ class FileLock:
 
 
 def is_locked(path: Path) -> bool:
-    try:
-        with open(path, "rb") as file:
+    with ignoring(FileNotFoundError, NotADirectoryError), open(path, "rb") as file:
+        with ignoring(BlockingIOError):
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except BlockingIOError:
+            return False
         return True
-    except FileNotFoundError:
-        pass
     return False
 
 

@@ -1,17 +1,25 @@
-"""Where everything lies in a run directory. docs/storage.md describes the format."""
+"""Where everything lies in a run directory. docs/internals.md describes the format."""
 
-import contextlib
-import os
+import re
 import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from otel_rollout._identity import host_name
-from otel_rollout._journal.files import is_locked, names_in, read_json, write_json_if_first
+from otel_rollout._identity import COMMAND_DIGITS, host_name
+from otel_rollout._journal.files import (
+    bytes_in,
+    is_locked,
+    make_folder,
+    names_in,
+    read_json,
+    write_json,
+    write_json_if_first,
+)
 
 FORMAT_VERSION = 1
 HEARTBEAT_STALE_S = 15
+_COMPACTED_NAME = re.compile(r"([^.]+)\.([0-9]+)\.parquet")
 
 
 class RunError(Exception):
@@ -35,6 +43,51 @@ class Segment:
     def writer(self) -> str:
         return self.name.rpartition("-")[0]
 
+    @property
+    def launch_id(self) -> str:
+        return launch_id_of(self.writer)
+
+
+def launch_id_of(writer: str) -> str:
+    """Empty for a writer of the first release, which kept no launches apart."""
+    return writer.partition("_")[2]
+
+
+class ShipperDir:
+    """The files of the shipper that serves the launches with one set of credentials."""
+
+    def __init__(self, host: "HostDir", shipper_id: str) -> None:
+        self.host = host
+        self.id = shipper_id
+        self.path = host.path / "shippers" / shipper_id
+        self.lock = self.path / "lock"
+        # Written once its imports have succeeded.
+        self.started = self.path / "started.json"
+
+    def is_running(self) -> bool:
+        return is_locked(self.lock)
+
+    def health_file(self, destination_key: str) -> Path:
+        return self.path / f"{destination_key}.json"
+
+
+class LaunchDir:
+    """Where one launch's spans on this host are to go, and which shipper takes them there."""
+
+    def __init__(self, host: "HostDir", launch_id: str) -> None:
+        self.host = host
+        self.id = launch_id
+        self.path = host.path / "launches" / launch_id if launch_id else host.path
+        self.exporters = self.path / "exporters"
+        self._shipper_file = self.path / "shipper.json"
+
+    def shipper(self) -> ShipperDir | None:
+        shipper_id = read_json(self._shipper_file).get("id")
+        return ShipperDir(self.host, str(shipper_id)) if shipper_id else None
+
+    def assign_to(self, shipper: ShipperDir) -> None:
+        write_json(self._shipper_file, {"id": shipper.id})
+
 
 class HostDir:
     """One host's part of a run. Hosts share no file here, so their directories can be copied together."""
@@ -46,24 +99,28 @@ class HostDir:
         self.journal = self.path / "journal"
         self.compacted = self.path / "compacted"
         self.writers = self.path / "writers"
-        self.exporters = self.path / "exporters"
         self.delivery = self.path / "delivery"
         self.notices = self.path / "notices"
         self.heartbeat = self.path / "heartbeat.json"
-        self.shipper_lock = self.path / "shipper.lock"
+        # Held by the one shipper that writes the heartbeat, compacts and keeps the disk limit.
+        self.maintenance_lock = self.path / "shipper.lock"
         self.shipper_log = self.path / "shipper.log"
-        self.low_disk_flag = self.path / "low-disk"
+        self.disk_usage = self.path / "usage.json"
 
     def create(self) -> None:
-        for folder in (self.journal, self.compacted, self.writers, self.exporters, self.delivery, self.notices):
-            folder.mkdir(parents=True, exist_ok=True)
+        for folder in (self.journal, self.compacted, self.writers, self.delivery, self.notices):
+            make_folder(folder)
+
+    def launches(self, prefix: str = "") -> list[LaunchDir]:
+        """Those whose id begins with `prefix`. The empty id stands for all that the first release wrote."""
+        return [LaunchDir(self, name) for name in ("", *names_in(self.path / "launches")) if name.startswith(prefix)]
 
     def raw_segments(self) -> list[Segment]:
-        return [Segment(name.removesuffix(".log"), self.journal / name) for name in names_in(self.journal)]
+        return [Segment(name[:-4], self.journal / name) for name in names_in(self.journal) if name.endswith(".log")]
 
     def compacted_segments(self) -> list[Segment]:
-        parts = [name.split(".") for name in names_in(self.compacted) if name.endswith(".parquet")]
-        return [Segment(name, self.compacted / f"{name}.{count}.parquet", int(count)) for name, count, _ in parts]
+        matches = filter(None, map(_COMPACTED_NAME.fullmatch, names_in(self.compacted)))
+        return [Segment(match[1], self.compacted / match[0], int(match[2])) for match in matches]
 
     def segments(self) -> list[Segment]:
         # Raw first: a segment that is compacted meanwhile is then seen twice, never missed.
@@ -71,21 +128,25 @@ class HostDir:
         return [by_name[name] for name in sorted(by_name)]
 
     def segment(self, name: str) -> Segment:
-        return next(segment for segment in self.segments() if segment.name == name)
+        for segment in self.segments():
+            if segment.name == name:
+                return segment
+        raise FileNotFoundError(f"the segment {name} is no longer in {self.path}")
 
     def writer_file(self, writer: str) -> Path:
         return self.writers / f"{writer}.json"
 
     def writer_names(self) -> list[str]:
-        return [name.removesuffix(".json") for name in names_in(self.writers)]
+        return [name.removesuffix(".json") for name in names_in(self.writers) if name.endswith(".json")]
 
-    def dropped_spans(self) -> int:
-        return sum(read_json(self.writer_file(writer)).get("dropped", 0) for writer in self.writer_names())
+    def dropped_spans(self, launch_prefix: str = "") -> int:
+        writers = [writer for writer in self.writer_names() if launch_id_of(writer).startswith(launch_prefix)]
+        return sum(read_json(self.writer_file(writer)).get("dropped", 0) for writer in writers)
 
     def fresh_heartbeat(self) -> dict[str, Any]:
         beat = read_json(self.heartbeat)
         # On its own host a shipper's death shows at once.
-        is_gone = self.name == host_name() and not is_locked(self.shipper_lock)
+        is_gone = self.name == host_name() and not is_locked(self.maintenance_lock)
         return beat if time.time() - beat.get("time", 0) < HEARTBEAT_STALE_S and not is_gone else {}
 
     def open_outcome(self, segment: Segment) -> str:
@@ -105,10 +166,9 @@ class RunDir:
 
     def create(self) -> bool:
         """True for the one process that began the run."""
-        with contextlib.suppress(FileExistsError):
-            self.path.parent.mkdir(mode=0o700, parents=True)
-            (self.path.parent / ".gitignore").write_text("*\n")
-        self.path.mkdir(mode=0o700, exist_ok=True)
+        if make_folder(self.path.parent, 0o700):
+            (self.path.parent / ".gitignore").write_bytes(b"*\n")
+        make_folder(self.path, 0o700)
         first = write_json_if_first(self.manifest, {"format": FORMAT_VERSION, "started_ns": time.time_ns()})
         self.check_format()
         return first
@@ -129,10 +189,19 @@ class RunDir:
     def project(self) -> str | None:
         return read_json(self.project_file).get("name")
 
-    def name_project(self, name: str) -> str:
-        """The first name wins, since the spans of one trace must not be split between projects."""
+    def _launch_project_file(self, launch_id: str) -> Path:
+        return self.path / "projects" / f"{launch_id[:COMMAND_DIGITS]}.json" if launch_id else self.project_file
+
+    def project_of(self, launch_id: str) -> str | None:
+        return read_json(self._launch_project_file(launch_id)).get("name")
+
+    def name_project(self, launch_id: str, name: str) -> str:
+        """A launch's first name wins, since the spans of one trace must not be split between projects."""
         write_json_if_first(self.project_file, {"name": name})
-        return self.project or name
+        path = self._launch_project_file(launch_id)
+        make_folder(path.parent)
+        write_json_if_first(path, {"name": name})
+        return self.project_of(launch_id) or name
 
     def host(self, name: str | None = None) -> HostDir:
         return HostDir(self, name or host_name())
@@ -141,12 +210,7 @@ class RunDir:
         return [self.host(name) for name in names_in(self.path / "hosts")]
 
     def size_bytes(self) -> int:
-        total = 0
-        for folder, _, names in os.walk(self.path):
-            for name in names:
-                with contextlib.suppress(FileNotFoundError):
-                    total += os.path.getsize(os.path.join(folder, name))
-        return total
+        return bytes_in(self.path)
 
 
 def list_runs(directory: Path) -> list[RunDir]:

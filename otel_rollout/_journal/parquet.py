@@ -11,6 +11,7 @@ import duckdb
 import orjson
 
 from otel_rollout import _keys as keys
+from otel_rollout._journal.damage import Damage, DamagedSegment, keep_count
 from otel_rollout._journal.files import scratch_path
 from otel_rollout._journal.layout import HostDir, Segment
 from otel_rollout._journal.raw import RawReader
@@ -62,6 +63,14 @@ _RECORD_COLUMNS = (
 )
 
 DatabaseError = duckdb.Error
+# Faults of a query or of this process, which say nothing about a file.
+_NOT_DAMAGE = (
+    duckdb.ParserException,
+    duckdb.BinderException,
+    duckdb.CatalogException,
+    duckdb.OutOfMemoryException,
+    duckdb.InterruptException,
+)
 
 # One query at a time bounds the shipper's memory.
 _one_at_a_time = threading.Lock()
@@ -166,11 +175,13 @@ def _write(query: str, target: Path) -> None:
         draft.unlink(missing_ok=True)
 
 
-def compact(host: HostDir, segment: Segment) -> None:
+def compact(host: HostDir, segment: Segment, was_watched: bool = False) -> None:
+    """`was_watched` means that it was written while this process ran, so no crash of the host can have damaged it."""
     staging = Staging(scratch_path(segment.path))
     try:
-        with RawReader(segment.path) as reader:
+        with RawReader(segment.path, check_json=not was_watched) as reader:
             staging.add(segment.name, reader)
+        keep_count(host, segment, reader.damaged)
         _write(staging.query(), host.compacted / f"{segment.name}.{reader.span_count}.parquet")
     finally:
         staging.path.unlink()
@@ -184,39 +195,71 @@ def drop_payloads(segment: Segment) -> None:
     _write(f"SELECT * REPLACE ({marks} AS payloads, 0::BIGINT AS payload_bytes) FROM {source}", segment.path)
 
 
-def _select(paths: Sequence[Path], columns: str, condition: str) -> list[Any]:
-    with _background_connection() as connection:
-        return connection.execute(
-            f"SELECT {columns} FROM read_parquet({file_list(paths)}) WHERE {condition}"
-        ).fetchall()
+def may_be_damage(error: Exception) -> bool:
+    return not isinstance(error, _NOT_DAMAGE) and "Too many open files" not in str(error)
+
+
+def is_damaged(path: Path) -> bool:
+    """Reads the whole file, so it is asked only after a query has failed."""
+    texts = " AND ".join(f"json_valid({name})" for name in ("attributes", "details", "resource"))
+    try:
+        with _background_connection() as connection:
+            query = f"SELECT bool_and({texts}), max(hash(COLUMNS(*))) FROM read_parquet({file_list([path])})"
+            return connection.execute(query).fetchall()[0][0] is False
+    except (duckdb.Error, UnicodeError) as error:
+        return may_be_damage(error) and path.exists()
+
+
+def select(paths: Sequence[Path], columns: str, condition: str) -> list[Any]:
+    """Raises DamagedSegment if one of the files is at fault."""
+    try:
+        with _background_connection() as connection:
+            query = f"SELECT {columns} FROM read_parquet({file_list(paths)}) WHERE {condition}"
+            return connection.execute(query).fetchall()
+    except (duckdb.Error, UnicodeError) as error:
+        if may_be_damage(error) and any(map(is_damaged, paths)):
+            raise DamagedSegment from error
+        raise
+
+
+def select_undamaged(segments: Sequence[Segment], columns: str, condition: str, damage: Damage) -> list[Any]:
+    try:
+        return select([segment.path for segment in segments], columns, condition) if segments else []
+    except DamagedSegment:
+        damaged = [segment for segment in segments if is_damaged(segment.path)]
+    for segment in damaged:
+        damage.add_file(segment)
+    paths = [segment.path for segment in segments if segment not in damaged]
+    return select(paths, columns, condition) if paths else []
+
+
+def _record(row: Sequence[Any]) -> SpanRecord:
+    trace_id, span_id, parent_id, name, start_ns, end_ns, attributes, resource, payloads, message, details, at = row
+    input, _, output = payloads.partition(b"\x1f")
+    return SpanRecord(
+        *(trace_id, span_id, parent_id, name, start_ns, end_ns),
+        attributes=restore_numbers(orjson.loads(attributes)),
+        resource=orjson.loads(resource),
+        input=input,
+        output=output,
+        message=message,
+        position=at,
+        **orjson.loads(details),
+    )
 
 
 def _load(path: Path, condition: str) -> list[SpanRecord]:
-    spans = []
-    for *head, attributes, resource, payloads, message, details, position in _select(
-        [path], _RECORD_COLUMNS, condition
-    ):
-        trace_id, span_id, parent_id, name, start_ns, end_ns = head
-        input, _, output = payloads.partition(b"\x1f")
-        spans.append(
-            SpanRecord(
-                *(trace_id, span_id, parent_id, name, start_ns, end_ns),
-                attributes=restore_numbers(orjson.loads(attributes)),
-                resource=orjson.loads(resource),
-                input=input,
-                output=output,
-                message=message,
-                position=position,
-                **orjson.loads(details),
-            )
-        )
-    return sorted(spans, key=lambda span: span.position)
+    rows = select([path], _RECORD_COLUMNS, condition)
+    try:
+        return sorted(map(_record, rows), key=lambda span: span.position)
+    except (ValueError, TypeError, AttributeError) as error:
+        raise DamagedSegment from error
 
 
 def read_from(segment: Segment, position: int, max_bytes: int) -> list[SpanRecord]:
     """The next spans in the order they ended: at least one, and about `max_bytes` of memory at most."""
     last, total = position, 0
-    for at, size in sorted(_select([segment.path], "position, payload_bytes", f"position >= {position}")):
+    for at, size in sorted(select([segment.path], "position, payload_bytes", f"position >= {position}")):
         last, total = at, total + size + 3000
         if total >= max_bytes:
             break
@@ -231,6 +274,5 @@ def read_traces(segment: Segment, trace_ids: set[str]) -> list[SpanRecord]:
     return _load(segment.path, in_traces(trace_ids))
 
 
-def segments_holding(segments: Sequence[Segment], trace_ids: set[str]) -> set[str]:
-    paths = [segment.path for segment in segments]
-    return {name for (name,) in _select(paths, "DISTINCT segment", in_traces(trace_ids))} if paths else set()
+def segments_holding(segments: Sequence[Segment], trace_ids: set[str], damage: Damage) -> set[str]:
+    return {name for (name,) in select_undamaged(segments, "DISTINCT segment", in_traces(trace_ids), damage)}

@@ -1,5 +1,6 @@
 """The journal as a SpanProcessor: one write when a span starts, one when it ends."""
 
+import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +10,8 @@ from opentelemetry.trace import SpanKind
 
 from otel_rollout import _keys as keys
 from otel_rollout._guard import guarded
+from otel_rollout._identity import RunRef
+from otel_rollout._interruptions import ignoring, is_interruption, reraise_interruption
 from otel_rollout._journal import records
 from otel_rollout._journal.records import format_record
 from otel_rollout._journal.sdk_spans import plain_events, plain_links, take_payload
@@ -60,7 +63,7 @@ class JournalProcessor(SpanProcessor):
             if span.parent is None and span.links:
                 header["links"] = plain_links(span.links)
             parent_id = span.parent.span_id if span.parent else None
-            self.write_start(span.context.trace_id, span.context.span_id, parent_id, header, attributes, scope.run_id)
+            self.write_start(span.context.trace_id, span.context.span_id, parent_id, header, attributes, scope.run)
 
     def write_start(
         self,
@@ -69,11 +72,11 @@ class JournalProcessor(SpanProcessor):
         parent_id: int | None,
         header: dict[str, Any],
         attributes: dict[str, Any],
-        run_id: str | None,
+        run: RunRef | None,
     ) -> None:
         if self._session.closed:
             return
-        recording = self._session.recording(run_id)
+        recording = self._session.recording(run)
         writer = recording.writer or recording.open()
         if writer is None:
             recording.count_drop()
@@ -88,13 +91,19 @@ class JournalProcessor(SpanProcessor):
         segment = None
         try:
             segment = writer.hold(sibling[2] if sibling and sibling[1] is writer else None)
+            self.started[span_id] = (recording, writer, segment, ids, header["name"], attributes)
             segment.append(record)
-        except OSError as error:
+        except BaseException as error:
+            if is_interruption(error) or not isinstance(error, OSError):
+                # The caller will never get this span, so it must not stay open.
+                writer.counts_are_exact, name = False, type(error).__qualname__
+                ending = {keys.OUTCOME: "cancelled", keys.ERROR_TYPE: name}
+                self.write_end(span_id, time.time_ns(), ending, {"status": records.STATUS_ERROR, "message": name})
+                raise
             if segment:
+                del self.started[span_id]
                 writer.release(segment)
             recording.count_drop(error)
-        else:
-            self.started[span_id] = (recording, writer, segment, ids, header["name"], attributes)
 
     def on_end(self, span: ReadableSpan) -> None:
         with guarded:
@@ -106,8 +115,21 @@ class JournalProcessor(SpanProcessor):
     def write_end(
         self, span_id: int, end_ns: int | None, changed: dict[str, Any], rare_fields: dict[str, Any] | None = None
     ) -> None:
-        started = self.started.pop(span_id, None)
+        """Safe to repeat. It finishes its work even when a signal handler raises in the middle of it."""
+        try:
+            self._write_end(span_id, end_ns, changed.copy(), rare_fields)
+        except BaseException:
+            if started := self.started.get(span_id):
+                started[1].counts_are_exact = False
+                self._write_end(span_id, end_ns, changed.copy(), rare_fields)
+            raise
+
+    def _write_end(
+        self, span_id: int, end_ns: int | None, changed: dict[str, Any], rare_fields: dict[str, Any] | None
+    ) -> None:
+        started = self.started.get(span_id)
         if started is None or started[1].closed:
+            self.started.pop(span_id, None)
             return
         recording, writer, segment, ids, _, _ = started
         input = take_payload(changed, keys.INPUT) if keys.INPUT in changed else b""
@@ -120,12 +142,14 @@ class JournalProcessor(SpanProcessor):
         if rare_fields:
             header |= rare_fields
         try:
-            segment.append(format_record(records.END, ids, header, input, output))
-            segment.count_end()
+            segment.append(format_record(records.END, ids, header, input, output), 1)
         except OSError as error:
+            reraise_interruption(error)
             recording.count_drop(error)
             job = None
-        if job:
+        if self.started.pop(span_id, None) is None:  # another thread has ended it too
+            writer.counts_are_exact = False
+        elif job:
             job.listeners.append(_text_writer(writer, segment, ids))
         else:
             writer.release(segment)
@@ -162,9 +186,8 @@ def _text_writer(writer: Writer, segment: OpenSegment, ids: bytes) -> Callable[[
         try:
             if not writer.closed:
                 note = {"whole": True, "attributes": {keys.CUT: True}} if text.whole else {}
-                segment.append(format_record(records.TEXT, ids, note, text.input, text.output))
-        except OSError:
-            pass  # the span and its ids are there; the next span's write reports the disk
+                with ignoring(OSError):  # the span and its ids are there; the next span's write reports the disk
+                    segment.append(format_record(records.TEXT, ids, note, text.input, text.output))
         finally:
             writer.release(segment)
 

@@ -1,14 +1,17 @@
 """Reads a segment that has not been compacted, also while it is being written."""
 
-import contextlib
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
+
+import orjson
 
 from otel_rollout import _keys as keys
+from otel_rollout._interruptions import ignoring, reraise_interruption
 from otel_rollout._journal import records
+from otel_rollout._journal.damage import DAMAGED_PAYLOAD
 from otel_rollout._journal.records import SpanRecord, format_record, parse_record
 
 Extent = tuple[int, int]
@@ -33,8 +36,15 @@ class Entry:
 
 
 class RawReader:
-    def __init__(self, path: Path) -> None:
-        self._file = open(path, "rb", buffering=1 << 16)  # noqa: SIM115  (kept open: compaction may unlink the file)
+    """The file stays open from a `scan` until `close`, so compaction may delete it meanwhile. It can be scanned again.
+
+    Without `check_json` a payload is only checked to be text, which spares the shipper parsing every token id.
+    """
+
+    def __init__(self, path: Path, check_json: bool = True) -> None:
+        self._file: BinaryIO | None = None
+        self._check_json = check_json
+        self._damaged_offsets: set[int] = set()
         self._offset = 0
         self._interrupted: dict[bytes, Entry] = {}
         self._awaiting_text: dict[bytes, Entry] = {}
@@ -46,8 +56,20 @@ class RawReader:
         self.text_count = 0
         self.sealed = False
 
+    @property
+    def damaged(self) -> int:
+        """How many damaged records have been met so far."""
+        return len(self._damaged_offsets)
+
+    def _opened(self) -> BinaryIO:
+        if self._file is None:
+            self._file = open(self.path, "rb", buffering=1 << 16)  # noqa: SIM115
+        return self._file
+
     def close(self) -> None:
-        self._file.close()
+        file, self._file = self._file, None
+        if file:
+            file.close()
 
     def __enter__(self) -> "RawReader":
         self.scan()
@@ -58,12 +80,16 @@ class RawReader:
 
     def scan(self) -> None:
         """Index what was written since the last call."""
-        self._file.seek(self._offset)
-        for line in self._file:
+        file = self._opened()
+        file.seek(self._offset)
+        for line in file:
             if not line.endswith(b"\n"):
                 break
             begin = line.rfind(records.SEPARATOR)  # anything before it is a torn record
-            if begin >= 0 and line.find(b"\0", begin) < 0:  # zeros are a block that never reached the disk
+            is_whole = begin >= 0 and line.find(b"\0", begin) < 0  # zeros are a block that never reached the disk
+            if begin or not is_whole:
+                self._damaged_offsets.add(self._offset)
+            if is_whole:
                 self._index(line[begin:] if begin else line, (self._offset + begin, len(line) - begin))
             self._offset += len(line)
 
@@ -83,10 +109,14 @@ class RawReader:
             entry.text, entry.awaits_text = extent, False
             self.text_count += 1
         elif kind == records.HEAD:
-            with contextlib.suppress(ValueError):
-                self.resource = parse_record(line)[0]["resource"]
+            with ignoring(ValueError, KeyError, TypeError):
+                self.resource = {**parse_record(line)[0]["resource"]}
+                return
+            self._damaged_offsets.add(extent[0])
         elif kind == records.SEAL:
             self.sealed = True
+        elif kind not in (records.END, records.INTERRUPTED, records.TEXT):
+            self._damaged_offsets.add(extent[0])
 
     def _reopen(self, ids: bytes) -> Entry | None:
         """A real end wins over an interruption, and takes a new position so that it is delivered too."""
@@ -104,7 +134,22 @@ class RawReader:
         self.ended = {at: entry for at, entry in self.ended.items() if at >= position}
 
     def _read(self, extent: Extent) -> tuple[dict[str, Any], bytes, bytes]:
-        return parse_record(os.pread(self._file.fileno(), extent[1], extent[0]))
+        header, input, output = parse_record(os.pread(self._opened().fileno(), extent[1], extent[0]))
+        return header, input and self._checked(input, extent), output and self._checked(output, extent)
+
+    def _checked(self, payload: bytes, extent: Extent) -> bytes:
+        try:
+            if self._check_json:
+                orjson.loads(payload)
+            elif not payload.isascii():
+                payload.decode()
+            # These would break the file that compaction stages the spans in.
+            if not (b"\t" in payload or b"\r" in payload or b"\x1f" in payload):
+                return payload
+        except ValueError as error:
+            reraise_interruption(error)
+        self._damaged_offsets.add(extent[0])
+        return DAMAGED_PAYLOAD
 
     def load(self, entry: Entry) -> SpanRecord | None:
         """None if a record was damaged on disk."""
@@ -124,13 +169,14 @@ class RawReader:
             if keys.ANNOTATED_NS in attributes:
                 records.restore_numbers(attributes)
             ids = entry.ids.decode()
+            bytes.fromhex(ids + header.get("parent", ""))
             return SpanRecord(
                 ids[:32],
                 ids[32:],
                 header.get("parent"),
                 end.get("name", header["name"]),
-                header["time"],
-                end.get("time"),
+                int(header["time"]),
+                int(end["time"]) if entry.end else None,
                 attributes,
                 self.resource,
                 input,
@@ -144,7 +190,9 @@ class RawReader:
                 header.get("exported", True),
                 entry.position,
             )
-        except (ValueError, KeyError):
+        except (ValueError, KeyError, TypeError, AttributeError, OverflowError) as error:
+            reraise_interruption(error)
+            self._damaged_offsets.add(entry.start[0])
             return None
 
     def spans(self, trace_ids: set[str] | None = None, include_open: bool = False) -> Iterator[SpanRecord]:
@@ -153,6 +201,12 @@ class RawReader:
         for entry in sorted(entries, key=lambda entry: entry.ids[:32]):
             if (trace_ids is None or entry.trace_id in trace_ids) and (span := self.load(entry)):
                 yield span
+
+    def count_damage(self) -> int:
+        """Reads every record, where `damaged` knows only those that were needed so far."""
+        for _ in self.spans(include_open=True):
+            pass
+        return self.damaged
 
     def open_spans(self) -> list[SpanRecord]:
         return [span for entry in self.open.values() if (span := self.load(entry))]
@@ -163,8 +217,8 @@ class RawReader:
 
 def close_open_spans(path: Path, writer_file: Path, seal: bool) -> int:
     """End a dead writer's open spans at its last sign of life. Seal only on proof of death: sealed files are moved."""
-    last_sign_ns = max(file.stat().st_mtime_ns for file in (path, writer_file) if file.exists())
-    with RawReader(path) as reader:
+    last_sign_ns = max(file.stat().st_mtime_ns for file in (path, writer_file) if file == path or file.exists())
+    with RawReader(path, check_json=False) as reader:
         if reader.sealed:
             return 0
         spans = reader.open_spans()
@@ -183,6 +237,7 @@ def close_open_spans(path: Path, writer_file: Path, seal: bool) -> int:
     ]
     if seal:
         lines.append(format_record(records.SEAL, records.NO_IDS, {}))
-    with open(path, "ab") as file:
+    # Not created: another shipper may have closed and compacted it just now.
+    with open(os.open(path, os.O_WRONLY | os.O_APPEND), "wb") as file:
         file.write(b"".join(lines))
     return len(spans)

@@ -12,6 +12,7 @@ from typing import Any
 import orjson
 
 from otel_rollout import _keys as keys
+from otel_rollout._interruptions import reraise_interruption
 from otel_rollout._payload.walk import clean_text, non_finite_name
 
 SEPARATOR = b"\x1e"
@@ -87,8 +88,8 @@ def dump_header(header: Mapping[str, Any]) -> bytes:
         data = orjson.dumps(header)
         if b"null" not in data:  # which is how orjson writes NaN
             return data
-    except TypeError:
-        pass
+    except TypeError as error:
+        reraise_interruption(error)
     return orjson.dumps(storable(header))
 
 

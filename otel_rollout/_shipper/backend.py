@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import orjson
@@ -12,12 +12,13 @@ from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
 
 from otel_rollout import _keys as keys
 from otel_rollout._guard import warn_once
+from otel_rollout._interruptions import reraise_interruption
 from otel_rollout._journal.records import SpanRecord, restore_numbers
 from otel_rollout._journal.sdk_spans import to_readable, to_record
 from otel_rollout._payload.encoder import Encoder
 from otel_rollout._payload.secrets import redact
 
-_UNCLEAR_FAILURES_BEFORE_SPLIT = 3
+_SPARE_FAILURES = 4
 _SMALLEST_CUT = 16_000
 log = logging.getLogger("otel_rollout")
 
@@ -45,6 +46,23 @@ class Rejected:
 
     def __add__(self, other: "Rejected") -> "Rejected":
         return Rejected(self.count + other.count, other.reason or self.reason)
+
+
+@dataclasses.dataclass
+class Outcome:
+    """What became of one batch."""
+
+    accepted: int = 0
+    # Each request in which spans were refused, with how many. A partial rejection does not say which they were.
+    refusals: list[tuple[int, Sequence[SpanRecord]]] = dataclasses.field(default_factory=list)
+    reason: str = ""
+    # Neither accepted nor refused, because of `error`.
+    postponed: list[SpanRecord] = dataclasses.field(default_factory=list)
+    error: Exception | None = None
+
+    @property
+    def rejected(self) -> int:
+        return sum(count for count, _ in self.refusals)
 
 
 def describe(error: BaseException) -> str:
@@ -82,8 +100,6 @@ class Backend(SpanExporter):
     _link_template: str | None = None
     # The run's project, from the shipper. The backend's own variables beat it.
     _project: str | None = None
-    _unclear_failures = 0
-    _last_accepted: SpanRecord | None = None
 
     @abstractmethod
     def _send(self, spans: Sequence[SpanRecord]) -> Rejected:
@@ -96,53 +112,58 @@ class Backend(SpanExporter):
     def _tell(self, message: str) -> None:
         warn_once(message, message)
 
-    def _deliver(self, spans: Sequence[SpanRecord]) -> Rejected:
-        """Send, leaving out only spans that a working backend refuses."""
-        try:
-            rejected = self._send(spans)
-        except Unavailable:
-            raise
-        except Refused as error:
-            rejected = self._isolate(spans, error, self._check)
-        except Exception as error:
-            # An outage or a poisonous span? Only another span that does get through tells them apart.
-            self._unclear_failures += 1
-            if self._unclear_failures < _UNCLEAR_FAILURES_BEFORE_SPLIT:
-                raise
-            witness = self._last_accepted or spans[self._unclear_failures % len(spans)]
-            rejected = self._isolate(spans, error, lambda: self._send([witness]))
-        self._unclear_failures = 0
-        if not rejected.count:
-            self._last_accepted = min(spans, key=lambda span: span.payload_bytes)
-        return rejected
+    def _deliver(self, spans: Sequence[SpanRecord], split_on_errors: bool) -> Outcome:
+        """Send, halving a refused request until the bad span is alone.
 
-    def _isolate(self, spans: Sequence[SpanRecord], error: Exception, prove_working: Callable[[], object]) -> Rejected:
-        prove_working()
-        parts = [spans[: len(spans) // 2], spans[len(spans) // 2 :]]
-        if len(spans) == 1:
-            if not isinstance(error, TooLarge) or spans[0].payload_bytes < _SMALLEST_CUT:
-                return Rejected(1, describe(error))
-            parts = [[cut_to_fit(spans[0], spans[0].payload_bytes // 2)]]
-        rejected = Rejected()
-        for part in parts:
+        A server error may be an outage or one span that crashes the backend, and nothing tells them apart for sure.
+        So it never rejects a span. With `split_on_errors` the spans beside such a one still get through.
+        """
+        outcome, parts = Outcome(), [spans]
+        patience = errors_left = len(spans).bit_length() + _SPARE_FAILURES if split_on_errors else 1
+        while parts and errors_left:
+            part = parts.pop()
             try:
-                rejected += self._send(part)
-            except Unavailable:
-                raise
-            except Exception as again:
-                if isinstance(error, Refused) and not isinstance(again, Refused):
-                    raise
-                rejected += self._isolate(part, again, prove_working)
-        return rejected
+                parts += self._send_or_split(part, outcome)
+                errors_left = patience
+            except Exception as error:
+                reraise_interruption(error)
+                outcome.error = error
+                errors_left = 0 if isinstance(error, Unavailable) else errors_left - 1
+                if errors_left and len(part) > 1:
+                    parts += _halves(part)
+                else:
+                    outcome.postponed += part
+        outcome.postponed += [span for part in parts for span in part]
+        return outcome
+
+    def _send_or_split(self, part: Sequence[SpanRecord], outcome: Outcome) -> list[Sequence[SpanRecord]]:
+        """Returns the smaller requests to try in place of a refused one."""
+        try:
+            rejected = self._send(part)
+        except Refused as error:
+            self._check()  # a backend that refuses everything is at fault itself
+            if len(part) > 1:
+                return _halves(part)
+            if isinstance(error, TooLarge) and part[0].payload_bytes >= _SMALLEST_CUT:
+                return [[cut_to_fit(part[0], part[0].payload_bytes // 2)]]
+            rejected = Rejected(1, describe(error))
+        if count := min(max(rejected.count, 0), len(part)):
+            outcome.refusals.append((count, part))
+            outcome.reason = redact(rejected.reason)
+        outcome.accepted += len(part) - count
+        return []
 
     def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
-        try:
-            rejected = self._deliver([to_record(span) for span in spans]) if spans else Rejected()
-        except Exception as error:
-            rejected = Rejected(len(spans), describe(error))
-        if rejected.count:
-            log.warning("%s lost %d spans: %s", type(self).__name__, rejected.count, rejected.reason)
-        return SpanExportResult.FAILURE if rejected.count else SpanExportResult.SUCCESS
+        outcome = self._deliver([to_record(span) for span in spans], split_on_errors=True) if spans else Outcome()
+        if lost := len(spans) - outcome.accepted:
+            reason = describe(outcome.error) if outcome.error else outcome.reason
+            log.warning("%s lost %d spans: %s", type(self).__name__, lost, reason)
+        return SpanExportResult.FAILURE if lost else SpanExportResult.SUCCESS
+
+
+def _halves(spans: Sequence[SpanRecord]) -> list[Sequence[SpanRecord]]:
+    """The first half comes last, where a stack hands it out first."""
+    return [spans[len(spans) // 2 :], spans[: len(spans) // 2]]
 
 
 class ThirdParty(Backend):

@@ -7,12 +7,13 @@ import importlib.util
 import json
 import os
 import re
-from collections.abc import Mapping
+import threading
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
 
 from otel_rollout._identity import Launch
-from otel_rollout._journal.files import names_in, read_json, write_json
-from otel_rollout._journal.layout import HostDir
+from otel_rollout._journal.files import names_in, read_json, write_json_if_first
+from otel_rollout._journal.layout import LaunchDir
 from otel_rollout._payload.secrets import MASK, without_url_credentials
 from otel_rollout._settings import OTLP_ENDPOINT_VARIABLES, variable
 from otel_rollout._shipper.backend import Backend, ThirdParty
@@ -26,6 +27,8 @@ ADDRESS_VARIABLES = {
     "mlflow": (MLFLOW_URI, "MLFLOW_EXPERIMENT_NAME", "MLFLOW_EXPERIMENT_ID", "MLFLOW_WORKSPACE"),
     "weave": ("WANDB_BASE_URL", "WF_TRACE_SERVER_URL", "WANDB_ENTITY", "WANDB_PROJECT"),
 }
+
+_building = threading.Lock()
 
 
 def address_variables(name: str) -> tuple[str, ...]:
@@ -74,17 +77,19 @@ class Destination:
     def __str__(self) -> str:
         return f"{self.name} ({next(iter(self.address.values()))})" if self.address else self.name
 
-    def register(self, host: HostDir, job: str) -> None:
-        """Ask the host's shipper to deliver here.
+    def register(self, launch: LaunchDir) -> None:
+        """Ask for the launch's spans on this host to be delivered here.
 
-        Within a job the first process wins: MLflow's client rewrites its variables in some processes and not in others.
+        Its first process wins: MLflow's client rewrites its variables in some processes and not in others.
         """
-        path = host.exporters / f"{self.name}.json"
-        if read_json(path).get("job") != job:
-            write_json(path, asdict(self) | {"job": job})
+        write_json_if_first(launch.exporters / f"{self.name}.json", asdict(self))
 
     def build(self, project: str) -> Backend:
         """Exporters read the environment, so only the shipper and the command line may call this."""
+        with _building:
+            return self._build(project)
+
+    def _build(self, project: str) -> Backend:
         for key in address_variables(self.name):
             if key not in self.address:
                 os.environ.pop(key, None)
@@ -101,6 +106,16 @@ class Destination:
         return backend
 
 
-def registered_destinations(host: HostDir) -> list[Destination]:
-    stored = filter(None, (read_json(host.exporters / name) for name in names_in(host.exporters)))
-    return [Destination(found["name"], found["address"], found["ratio"]) for found in stored]
+def registered_destinations(launch: LaunchDir) -> list[Destination]:
+    stored = (read_json(launch.exporters / name) for name in names_in(launch.exporters))
+    whole = [found for found in stored if {"name", "address", "ratio"} <= set(found)]
+    return [Destination(found["name"], found["address"], found["ratio"]) for found in whole]
+
+
+def launches_by_destination(launches: Iterable[LaunchDir]) -> list[tuple[Destination, set[str]]]:
+    """Each destination once, with the ids of the launches that send to it."""
+    found: dict[tuple[str, float], tuple[Destination, set[str]]] = {}
+    for launch in launches:
+        for destination in registered_destinations(launch):
+            found.setdefault((destination.key, destination.ratio), (destination, set()))[1].add(launch.id)
+    return list(found.values())

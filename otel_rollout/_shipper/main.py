@@ -3,13 +3,14 @@
 import contextlib
 import logging
 import os
+import resource
 import sys
 import threading
 import time
 from pathlib import Path
 
 from otel_rollout._journal.files import FileLock, is_locked, write_json
-from otel_rollout._journal.layout import HostDir, RunDir
+from otel_rollout._journal.layout import RunDir, ShipperDir, launch_id_of
 from otel_rollout._journal.raw import close_open_spans
 from otel_rollout._journal.reading import SpanCounter
 from otel_rollout._payload.secrets import redact
@@ -17,54 +18,78 @@ from otel_rollout._settings import read_settings
 from otel_rollout._shipper import notices
 from otel_rollout._shipper.backend import describe
 from otel_rollout._shipper.courier import POLL_S, Courier
-from otel_rollout._shipper.destinations import registered_destinations
+from otel_rollout._shipper.destinations import launches_by_destination
+from otel_rollout._shipper.launch import MAX_LOG_BYTES
+from otel_rollout._shipper.ledger import Ledger
 from otel_rollout._shipper.upkeep import Upkeep
 
 GIVE_UP_S = 600
 _HEARTBEAT_S = 1
-_MAX_LOG_BYTES = 5 << 20
+_COMPACTION_WAIT_S = 60
 
 
 class Shipper:
-    def __init__(self, host: HostDir, lock: FileLock) -> None:
-        self._host = host
+    """Delivers for the launches that are assigned to it. One of a host's shippers also maintains the host's files."""
+
+    def __init__(self, files: ShipperDir, lock: FileLock) -> None:
+        self._files = files
+        self._host = files.host
         self._lock = lock
-        self._couriers: dict[str, Courier] = {}
+        self._couriers: dict[tuple[str, float], Courier] = {}
+        self._launch_ids: set[str] = set()
         self._alive: list[str] = []
         self._dead: set[str] = set()
+        self._has_own_writers = True
         self._beat_at = 0.0
         self._last_writer_at = time.monotonic()
-        self._upkeep = Upkeep(host, read_settings(complain=lambda message: None))
-        self._counter = SpanCounter(host)
+        self._settings = read_settings(complain=lambda message: None)
+        self._maintenance_lock = FileLock(self._host.maintenance_lock)
+        self._upkeep: Upkeep | None = None
+        self._counter = SpanCounter(self._host)
         self._tidying = threading.Lock()
+        self._tidier: threading.Thread | None = None
 
     def run(self) -> None:
-        threading.Thread(target=self._keep_tidy, name="upkeep", daemon=True).start()
-        while self._host.writers.is_dir():
+        # A run that is deleted and made again gets a new shipper.
+        while not self._lock.was_deleted:
+            began = time.thread_time()
             try:
-                self._watch_writers()
-                if not self._follow_destinations() or (self._is_done() and self._leave()):
+                self._look_around()
+                if self._is_done() and self._leave():
                     return
             except OSError as error:  # a full disk may get room again
+                logging.warning("the shipper cannot work in %s: %s", self._host.path, error)
                 notices.post(self._host, f"the shipper cannot write to {self._host.path}: {error}")
                 if time.monotonic() - self._last_writer_at > GIVE_UP_S:
                     return
-            time.sleep(POLL_S)
+            time.sleep(min(max(POLL_S, 20 * (time.thread_time() - began)), _HEARTBEAT_S))
 
-    def _watch_writers(self) -> None:
-        candidates = [writer for writer in self._host.writer_names() if writer not in self._dead]
-        alive = [writer for writer in candidates if is_locked(self._host.writer_file(writer))]
-        if candidates:
+    def _look_around(self) -> None:
+        # In this order: a launch is registered before its first writer appears.
+        writers = [writer for writer in self._host.writer_names() if writer not in self._dead]
+        self._follow_launches()
+        self._has_own_writers = any(launch_id_of(writer) in self._launch_ids for writer in writers)
+        alive = self._close_spans_of_dead(writers)
+        if self._has_own_writers:
             self._last_writer_at = time.monotonic()
-        gone = {writer for writer in candidates if writer not in alive and self._is_gone_for_good(writer)}
+        self._share_maintenance(is_others_turn=bool(alive) and not self._has_own_writers)
+        if self._upkeep and (alive != self._alive or time.monotonic() - self._beat_at > _HEARTBEAT_S):
+            self._alive, self._beat_at = alive, time.monotonic()
+            write_json(self._host.heartbeat, {"pid": os.getpid(), "time": time.time(), "writers": alive})
+        if self._tidier is None or not self._tidier.is_alive():
+            self._tidier = threading.Thread(target=self._keep_tidy, name="upkeep", daemon=True)
+            self._tidier.start()
+
+    def _close_spans_of_dead(self, writers: list[str]) -> list[str]:
+        """Returns those that are alive."""
+        alive = [writer for writer in writers if is_locked(self._host.writer_file(writer))]
+        gone = {writer for writer in writers if writer not in alive and self._is_gone_for_good(writer)}
         for segment in self._host.raw_segments() if gone else ():
             if segment.writer in gone:
                 with contextlib.suppress(FileNotFoundError):  # compacted meanwhile
                     close_open_spans(segment.path, self._host.writer_file(segment.writer), seal=True)
         self._dead |= gone
-        if alive != self._alive or time.monotonic() - self._beat_at > _HEARTBEAT_S:
-            self._alive, self._beat_at = alive, time.monotonic()
-            write_json(self._host.heartbeat, {"pid": os.getpid(), "time": time.time(), "writers": alive})
+        return alive
 
     def _is_gone_for_good(self, writer: str) -> bool:
         path = self._host.writer_file(writer)
@@ -72,37 +97,58 @@ class Shipper:
         # An empty file may belong to a writer that has yet to lock it.
         return (status.st_size > 0 or time.time() - status.st_mtime > 5) and not is_locked(path)
 
-    def _follow_destinations(self) -> bool:
-        """False if one has changed: a shipper started by the new job has that job's credentials."""
-        for destination in registered_destinations(self._host):
-            if destination.name not in self._couriers:
-                self._couriers[destination.name] = Courier(self._host, destination)
-                self._couriers[destination.name].start()
-            elif self._couriers[destination.name].destination != destination:
-                return False
-        return True
+    def _follow_launches(self) -> None:
+        launches = [each for each in self._host.launches() if (its := each.shipper()) and its.id == self._files.id]
+        self._launch_ids = {launch.id for launch in launches}
+        for destination, launch_ids in launches_by_destination(launches):
+            key = (destination.key, destination.ratio)
+            if (courier := self._couriers.get(key)) and courier.is_alive():
+                courier.serve(launch_ids)
+                continue
+            if courier:
+                cause = f"the thread that sends to {destination} died and is started again"
+                notices.post(self._host, f"{cause}; see {self._host.shipper_log}", self._files)
+            self._couriers[key] = successor = Courier(self._files, Ledger(self._host, destination, launch_ids))
+            successor.progress_at = courier.progress_at if courier else successor.progress_at
+            successor.start()
+
+    def _share_maintenance(self, is_others_turn: bool) -> None:
+        """A shipper that only works off a backlog makes way, so that the running launch's disk limit applies."""
+        if self._upkeep and is_others_turn:
+            with self._tidying:
+                self._upkeep = None
+                self._maintenance_lock.release()
+        elif not (self._upkeep or is_others_turn) and (self._maintenance_lock.fd or self._maintenance_lock.acquire()):
+            self._upkeep, self._beat_at = Upkeep(self._host, self._settings), 0
 
     def _is_done(self) -> bool:
         now = time.monotonic()
-        return set(self._host.writer_names()) <= self._dead and all(
+        is_sent = not self._has_own_writers and all(
             courier.caught_up_at > self._last_writer_at + POLL_S
             or now - max(courier.progress_at, self._last_writer_at) > GIVE_UP_S
             for courier in self._couriers.values()
         )
+        if not is_sent or self._upkeep or now - self._last_writer_at > _COMPACTION_WAIT_S:
+            return is_sent
+        # The shipper that maintains the host may leave before it has seen our last segments.
+        return not any(segment.launch_id in self._launch_ids for segment in self._host.raw_segments())
 
     def _leave(self) -> bool:
         self._tidy(hurry=True)
         with self._tidying:
             self._lock.release()
             # A writer that came just now saw the lock held, and counts on this process.
-            if not set(self._host.writer_names()) <= self._dead and self._lock.acquire():
+            writers = set(self._host.writer_names()) - self._dead
+            self._follow_launches()
+            if any(launch_id_of(writer) in self._launch_ids for writer in writers) and self._lock.acquire():
                 return False
-            for courier in self._couriers.values():
-                courier.stopping.set()
-            for courier in self._couriers.values():
-                courier.join(timeout=5)
-            self._counter.close()
-            return True
+            self._upkeep = None
+            self._maintenance_lock.release()
+        for courier in self._couriers.values():
+            courier.stopping.set()
+        for courier in self._couriers.values():
+            courier.join(timeout=5)
+        return True
 
     def _keep_tidy(self) -> None:
         while True:
@@ -115,19 +161,19 @@ class Shipper:
     def _tidy(self, hurry: bool) -> dict[str, int]:
         with self._tidying:
             try:
-                if self._lock.fd is None:
-                    return {}
                 counts = self._counter.count()
                 sealed = {
                     segment: counts[segment.name]
                     for segment in self._host.raw_segments()
                     if segment.name in counts and segment not in self._counter.unsealed
                 }
-                self._upkeep.compact(sealed, hurry or self._upkeep.shortage()[0] > 0)
-                self._upkeep.enforce_limits()
+                if self._upkeep:
+                    self._upkeep.tidy(sealed, hurry)
                 return counts
             except Exception as error:
-                notices.post(self._host, f"the shipper could not tidy {self._host.path}: {describe(error)}")
+                if not self._lock.was_deleted:
+                    logging.warning("tidying failed", exc_info=True)
+                    notices.post(self._host, f"the shipper could not tidy {self._host.path}: {describe(error)}")
                 return {}
 
 
@@ -140,19 +186,34 @@ class _LogFile(logging.Handler):
         self.setFormatter(logging.Formatter("%(asctime)s %(name)s %(message)s"))
 
     def emit(self, record: logging.LogRecord) -> None:
-        with contextlib.suppress(OSError), open(self._path, "a", errors="backslashreplace") as file:
-            if file.tell() < _MAX_LOG_BYTES:
+        with contextlib.suppress(OSError), open(self._path, "a", encoding="utf-8", errors="backslashreplace") as file:
+            if file.tell() < MAX_LOG_BYTES:
                 file.write(redact(self.format(record)) + "\n")
 
 
-def main() -> None:
-    host = RunDir(Path(sys.argv[1])).host()
-    lock_fd = int(sys.argv[2])
-    os.set_inheritable(lock_fd, False)
-    logging.getLogger().addHandler(_LogFile(host.shipper_log))
+def _prepare_process(files: ShipperDir) -> None:
+    logging.getLogger().addHandler(_LogFile(files.host.shipper_log))
+    threading.excepthook = lambda failure: logging.error("a thread died", exc_info=failure.exc_value)
+    # Until now stderr was the log, to catch a failed import. Backends' libraries could print credentials to it.
+    os.dup2(1, 2)
+    with contextlib.suppress(ValueError, OSError):
+        _, highest = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (highest, highest))
     try:
-        Shipper(host, FileLock(host.shipper_lock, lock_fd)).run()
+        os.getcwd()
+    except FileNotFoundError:
+        os.chdir("/")
+    write_json(files.started, {"pid": os.getpid()})
+
+
+def main() -> None:
+    files = ShipperDir(RunDir(Path(sys.argv[1])).host(), sys.argv[2])
+    lock_fd = int(sys.argv[3])
+    os.set_inheritable(lock_fd, False)
+    _prepare_process(files)
+    try:
+        Shipper(files, FileLock(files.lock, lock_fd)).run()
     except Exception as error:
         logging.exception("the shipper failed")
-        notices.post(host, f"the shipper failed and will be started again: {describe(error)}")
+        notices.post(files.host, f"the shipper failed and will be started again: {describe(error)}", files)
     os._exit(0)  # an exporter's own threads must not keep a finished shipper alive

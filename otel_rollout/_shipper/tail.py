@@ -1,6 +1,7 @@
 """Hands out a segment's spans in the order they ended."""
 
 import time
+from typing import NamedTuple
 
 from otel_rollout._journal.layout import Segment
 from otel_rollout._journal.raw import RawReader
@@ -12,9 +13,15 @@ TEXT_WAIT_S = 5
 _READ_AHEAD_BYTES = 24 << 20
 
 
+class Batch(NamedTuple):
+    spans: list[SpanRecord]
+    next: int
+    damaged: int = 0
+
+
 class RawTail:
-    def __init__(self, segment: Segment) -> None:
-        self._reader = RawReader(segment.path)
+    def __init__(self, segment: Segment, check_json: bool) -> None:
+        self._reader = RawReader(segment.path, check_json)
         self._waiting: tuple[int, float] | None = None
         self._text_may_come_until = 0
         self.span_count = 0
@@ -24,10 +31,9 @@ class RawTail:
         self._reader.scan()
         self.span_count, self.sealed = self._reader.span_count, self._reader.sealed
 
-    def batch(self, position: int) -> tuple[list[SpanRecord], int]:
-        """The spans from `position` on, and the position after them."""
+    def batch(self, position: int) -> Batch:
         spans: list[SpanRecord] = []
-        size = 0
+        size = damaged = 0
         while position < self.span_count and len(spans) < BATCH_SPANS and size < BATCH_BYTES:
             entry = self._reader.ended.get(position)
             if entry and entry.awaits_text and self._worth_waiting(position):
@@ -35,8 +41,10 @@ class RawTail:
             if entry and (span := self._reader.load(entry)):
                 spans.append(span)
                 size += span.payload_bytes
+            elif entry:
+                damaged += 1
             position += 1
-        return spans, position
+        return Batch(spans, position, damaged)
 
     def _worth_waiting(self, position: int) -> bool:
         if self.sealed or position < self._text_may_come_until:
@@ -53,6 +61,7 @@ class RawTail:
         self._reader.forget_before(position)
 
     def close(self) -> None:
+        """Frees the file descriptor. `refresh` opens the file again."""
         self._reader.close()
 
 
@@ -67,7 +76,7 @@ class CompactedTail:
     def refresh(self) -> None:
         """A compacted segment does not grow."""
 
-    def batch(self, position: int) -> tuple[list[SpanRecord], int]:
+    def batch(self, position: int) -> Batch:
         from otel_rollout._journal import parquet
 
         self.forget_before(position)
@@ -79,7 +88,7 @@ class CompactedTail:
             size += span.payload_bytes
             if size >= BATCH_BYTES:
                 break
-        return spans, spans[-1].position + 1 if spans else self.span_count
+        return Batch(spans, spans[-1].position + 1 if spans else self.span_count)
 
     def forget_before(self, position: int) -> None:
         self._ahead = [span for span in self._ahead if span.position >= position]

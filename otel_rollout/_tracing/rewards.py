@@ -1,11 +1,14 @@
 """Rewards as attributes, and values that arrive after their rollout has ended."""
 
 import base64
+import os
+import re
 import reprlib
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
+from urllib.parse import quote, unquote_to_bytes
 
 import orjson
 from opentelemetry.context import Context
@@ -14,8 +17,10 @@ from opentelemetry.trace import NonRecordingSpan, set_span_in_context
 from otel_rollout import _keys as keys
 from otel_rollout import _runtime
 from otel_rollout._guard import guarded, warn_once
+from otel_rollout._identity import RunRef
+from otel_rollout._interruptions import reraise_interruption
 from otel_rollout._journal.sdk_spans import span_context
-from otel_rollout._settings import parse_run_id
+from otel_rollout._settings import parse_run_id, sdk_disabled
 from otel_rollout._tracing.scope import Scope, with_scope
 from otel_rollout._tracing.spans import start_with
 from otel_rollout._tracing.values import as_number, attribute_values, key_part
@@ -25,14 +30,16 @@ _REF_PREFIX = "r1."
 
 @dataclass(frozen=True)
 class Ref:
-    run_id: str
+    run: RunRef
     trace_id: str
     span_id: str
     start_ns: int
     attributes: dict[str, Any]
 
     def __str__(self) -> str:
-        fields = [self.run_id, self.trace_id, self.span_id, self.start_ns, self.attributes]
+        # The directory is quoted because a path need not be valid Unicode.
+        where = [quote(os.fsencode(self.run.directory)), self.run.launch_id]
+        fields = [self.run.run_id, self.trace_id, self.span_id, self.start_ns, self.attributes, *where]
         return _REF_PREFIX + base64.urlsafe_b64encode(orjson.dumps(fields)).decode()
 
     @classmethod
@@ -40,11 +47,17 @@ class Ref:
         try:
             if not text.startswith(_REF_PREFIX):
                 raise ValueError
-            ref = cls(*orjson.loads(base64.urlsafe_b64decode(text.removeprefix(_REF_PREFIX))))
-            span_context(ref.trace_id, ref.span_id)
-            if ref.run_id:
-                parse_run_id(ref.run_id)
-        except (ValueError, TypeError, AttributeError):
+            fields = orjson.loads(base64.urlsafe_b64decode(text.removeprefix(_REF_PREFIX)))
+            # The first release wrote five fields, and a later one may write more.
+            run_id, trace_id, span_id, start_ns, attributes, *rest = fields
+            directory, launch_id = [*rest, "", ""][:2]
+            span_context(trace_id, span_id)
+            if not re.fullmatch("[0-9a-f]*", launch_id):
+                raise ValueError
+            run = RunRef(run_id and parse_run_id(run_id), os.fsdecode(unquote_to_bytes(directory)), launch_id)
+            ref = cls(run, trace_id, span_id, int(start_ns), {**attributes})
+        except (ValueError, TypeError, AttributeError) as error:
+            reraise_interruption(error)
             raise ValueError(f"{reprlib.repr(text)} is not a rollout's ref, or is from a newer otel-rollout") from None
         return ref
 
@@ -76,6 +89,8 @@ def annotate(ref: str, reward: Any = None, *, parts: Mapping[str, Any] | None = 
     target = Ref.parse(ref)
     with guarded:
         if (recorder := _runtime.recorder()) is None:
+            if not sdk_disabled():
+                warn_once("annotate", "annotate records nothing, because tracing is off here: call configure() first")
             return
         if values.get("advantage") is not None:
             values["advantage"] = reward_attributes(values["advantage"], None).get(keys.REWARD)
@@ -84,7 +99,7 @@ def annotate(ref: str, reward: Any = None, *, parts: Mapping[str, Any] | None = 
         )
         if not late:
             return
-        scope = Scope(target.attributes, run_id=target.run_id or None)
+        scope = Scope(target.attributes, run=target.run if target.run.run_id else None)
         root = NonRecordingSpan(span_context(target.trace_id, target.span_id))
         context = with_scope(scope, set_span_in_context(root, Context()))
         attributes = {keys.KIND: "annotation", keys.ANNOTATED_NS: time.time_ns(), **late}

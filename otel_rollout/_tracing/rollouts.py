@@ -128,7 +128,7 @@ def start_rollout(
         start_ns = start_ns or time.time_ns()
         root = rollout._root = start_with(recorder, context, scope, str(attribute_value(name)), own, links, start_ns)
         if root.recorder:
-            rollout._ref = Ref(recorder.run_id, *hex_ids(root.span.get_span_context()), start_ns, stamped)
+            rollout._ref = Ref(recorder.run_ref, *hex_ids(root.span.get_span_context()), start_ns, stamped)
         else:
             scope.muted = True
     return rollout

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 from opentelemetry.context import Context, attach, create_key, get_current
 from opentelemetry.trace import SpanContext
 
+from otel_rollout._identity import RunRef
+
 if TYPE_CHECKING:
     from otel_rollout._tracing.rollouts import Rollout
 
@@ -26,7 +28,7 @@ class Scope:
     muted: bool = False
     mlflow_run_id: str | None = None
     # Set only to annotate a rollout, which may be of an earlier run.
-    run_id: str | None = None
+    run: RunRef | None = None
 
 
 NO_SCOPE = Scope()

@@ -155,7 +155,7 @@ def start_with(
         attributes[keys.CUT] = True
     span: Span
     if deferring := recorder.deferred_tracer:
-        span = deferring.start_span(name, context, attributes, links, start_ns, scope.run_id)
+        span = deferring.start_span(name, context, attributes, links, start_ns, scope.run)
     else:
         span = recorder.tracer.start_span(name, context, attributes=attributes, links=links, start_time=start_ns)
     inner = Context({**context, _SPAN_KEY: span, SCOPE_KEY: scope})

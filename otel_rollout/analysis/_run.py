@@ -3,12 +3,13 @@
 import os
 import tempfile
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from otel_rollout._identity import default_directory
 from otel_rollout._journal import parquet
+from otel_rollout._journal.damage import Damage
 from otel_rollout._journal.layout import HostDir, RunDir, RunError, Segment, find_run
 from otel_rollout._journal.raw import RawReader
 from otel_rollout._journal.reading import read_traces
@@ -17,6 +18,7 @@ from otel_rollout.analysis import _views
 from otel_rollout.analysis._trace import Trace, build_trace
 
 Row = dict[str, Any]
+Result = TypeVar("Result")
 
 
 def open_run(directory: str | os.PathLike[str] | None = None, run_id: str | None = None) -> "Run":
@@ -39,45 +41,77 @@ class Run:
         self._segments: dict[str, tuple[HostDir, Segment]] = {}
         self._open_outcomes: dict[str, str] = {}
         self._has_rollouts_table = False
-        self._db = parquet.connect(temp_directory=self._scratch.name)
-        self._db.execute("SET parquet_metadata_cache = true")
-        self._db.execute(f"CREATE VIEW _stored AS FROM read_parquet({parquet.file_list(self._files(_live_payloads))})")
+        self._damage = Damage()
+        self._live = self._stage_raw_segments(_live_payloads)
+        self._db = self._connect()
+        self._despite_damage(self._create_views)
+
+    def _connect(self) -> Any:
+        connection = parquet.connect(temp_directory=self._scratch.name)
+        connection.execute("SET parquet_metadata_cache = true")
+        return connection
+
+    def _despite_damage(self, action: Callable[[], Result]) -> Result:
+        """Damage inside a file shows only when a query reads that part. The file is then left out."""
+        try:
+            return action()
+        except (parquet.DatabaseError, UnicodeError) as error:
+            segments = [each for _, each in self._segments.values() if each.compacted and parquet.may_be_damage(error)]
+            if not (damaged := [segment for segment in segments if parquet.is_damaged(segment.path)]):
+                raise
+        for segment in damaged:
+            self._damage.add_file(segment)
+            del self._segments[segment.name]
+        self._db.close()
+        self._db, self._has_rollouts_table = self._connect(), False
+        if action != self._create_views:
+            self._create_views()
+        return action()
+
+    def _create_views(self) -> None:
+        files = [self._live, *(segment.path for _, segment in self._segments.values() if segment.compacted)]
+        self._db.execute(f"CREATE VIEW _stored AS FROM read_parquet({parquet.file_list(files)})")
         self._db.execute(f"CREATE TABLE _rare_stored AS {_views.RARE_ROWS}")
         self._db.execute(f"CREATE TABLE _late_steps AS {_views.LATE_STEPS}")
         facts = (
             parquet.literal(self.run_id),
-            "BIGINT" if self._query(_views.SAMPLES_ARE_NUMBERS)[0]["numbers"] else "VARCHAR",
-            bool(self._query("FROM _late_steps LIMIT 1")),
+            "BIGINT" if self._rows(_views.SAMPLES_ARE_NUMBERS)[0]["numbers"] else "VARCHAR",
+            bool(self._rows("FROM _late_steps LIMIT 1")),
         )
         inner = {"_all": _views.completed("_stored", *facts), "_rare": _views.completed("_rare_stored", *facts)}
         for name, query in (inner | _views.VIEWS).items():
             self._db.execute(f'CREATE VIEW "{name}" AS {query}')
 
-    def _files(self, payloads: bool) -> list[Path]:
-        """The compacted segments, and one scratch file of the same shape for all the others."""
+    def _stage_raw_segments(self, payloads: bool) -> Path:
+        """One scratch file, shaped like a compacted segment, for all those that are not compacted yet."""
         staging = parquet.Staging(Path(self._scratch.name, "live.tsv"))
         for host in self._dir.hosts():
-            for segment in host.segments():
+            for segment in self._damage.whole_segments(host):
                 if not segment.compacted:
                     outcome = self._open_outcomes[segment.name] = host.open_outcome(segment)
                     try:
                         with RawReader(segment.path) as reader:
                             staging.add(segment.name, reader, payloads, outcome)
+                        self._damage.add_records(segment.path, reader.damaged)
                     except FileNotFoundError:
                         segment = host.segment(segment.name)
                 self._segments[segment.name] = (host, segment)
         live = staging.path.with_suffix(".parquet")
-        self._db.execute(f"COPY ({staging.query()}) TO {parquet.literal(live)} (FORMAT parquet)")
+        with self._connect() as connection:
+            connection.execute(f"COPY ({staging.query()}) TO {parquet.literal(live)} (FORMAT parquet)")
         staging.path.unlink()
-        return [live, *(segment.path for _, segment in self._segments.values() if segment.compacted)]
+        return live
 
     def _keep_rollouts(self) -> None:
         """For callers that will ask many questions of them."""
         if not self._has_rollouts_table:
+            self._query(f"DROP VIEW rollouts; CREATE TABLE rollouts AS {_views.ROLLOUTS}")
             self._has_rollouts_table = True
-            self._db.execute(f"DROP VIEW rollouts; CREATE TABLE rollouts AS {_views.ROLLOUTS}")
 
     def _query(self, query: str, parameters: Sequence[Any] = ()) -> list[Row]:
+        return self._despite_damage(lambda: self._rows(query, parameters))
+
+    def _rows(self, query: str, parameters: Sequence[Any] = ()) -> list[Row]:
         result = self._db.execute(query, parameters or None)
         names: list[str] = []
         for name, *_ in result.description or ():
@@ -97,7 +131,7 @@ class Run:
 
     def dataframe(self, query: str, parameters: Sequence[Any] = ()) -> Any:
         """The same as `sql`, as a pandas DataFrame. It needs pandas."""
-        return self._db.execute(_as_query(query), parameters or None).df()
+        return self._despite_damage(lambda: self._db.execute(_as_query(query), parameters or None).df())
 
     def trace(self, trace_id: str) -> Trace:
         """One rollout's, or any other trace's, tree and transcript. The start of an id is enough."""
@@ -107,13 +141,15 @@ class Run:
         )
         if len(ids) != 1:
             raise RunError(f"{'more than one' if ids else 'no'} trace in run {self.run_id} has an id like {trace_id!r}")
-        return self._traces([ids[0]["trace_id"]])[ids[0]["trace_id"]]
+        if (found := self._traces([ids[0]["trace_id"]]).get(ids[0]["trace_id"])) is None:
+            raise RunError(f"the trace {trace_id!r} is in a damaged file")
+        return found
 
     def _traces(self, trace_ids: Collection[str]) -> dict[str, Trace]:
         records: dict[str, list[SpanRecord]] = defaultdict(list)
         open_outcomes = {}
         for row in self._query(f"SELECT DISTINCT segment FROM _stored WHERE {parquet.in_traces(set(trace_ids))}"):
-            for record in read_traces(*self._segments[row["segment"]], set(trace_ids), include_open=True):
+            for record in read_traces(*self._segments[row["segment"]], set(trace_ids), self._damage, include_open=True):
                 records[record.trace_id].append(record)
                 if record.end_ns is None:
                     open_outcomes[record.span_id] = self._open_outcomes[row["segment"]]

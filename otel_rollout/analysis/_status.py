@@ -9,11 +9,11 @@ import orjson
 
 from otel_rollout import _keys as keys
 from otel_rollout._journal import parquet
-from otel_rollout._journal.layout import RunDir
+from otel_rollout._journal.damage import Damage
+from otel_rollout._journal.layout import RunDir, Segment
 from otel_rollout._journal.raw import RawReader
 from otel_rollout._journal.records import SpanRecord
-from otel_rollout._shipper.destinations import registered_destinations
-from otel_rollout._shipper.ledger import Ledger, all_ledgers
+from otel_rollout._shipper.ledger import all_ledgers
 from otel_rollout._shipper.notices import all_notices
 
 
@@ -47,41 +47,44 @@ def _unfinished_traces(spans: list[tuple[SpanRecord, str]]) -> list[dict[str, An
     return sorted(rows, key=lambda row: -row["age_s"])
 
 
-def _interrupted_in(paths: list[Any]) -> list[tuple[SpanRecord, str]]:
+def _interrupted_in(segments: list[Segment], damage: Damage) -> list[tuple[SpanRecord, str]]:
     columns = "trace_id, span_id, parent_id, name, start_ns, end_ns, attributes, resource"
-    with parquet.connect() as db:
-        query = f"SELECT {columns} FROM read_parquet({parquet.file_list(paths)}) WHERE outcome = 'interrupted'"
-        rows = db.execute(query).fetchall()
+    rows = parquet.select_undamaged(segments, columns, "outcome = 'interrupted'", damage)
     return [(SpanRecord(*row[:6], orjson.loads(row[6]), orjson.loads(row[7])), "interrupted") for row in rows]  # type: ignore[call-arg]
 
 
 def run_status(run: RunDir) -> dict[str, Any]:
     unfinished: list[tuple[SpanRecord, str]] = []
-    compacted, exporters, hosts = [], [], []
+    exporters, hosts, damage = [], [], Damage()
     for host in run.hosts():
-        counts = {}
-        for segment in host.segments():
+        counts, compacted = {}, []
+        for segment in damage.whole_segments(host):
             if not segment.compacted:
                 with contextlib.suppress(FileNotFoundError), RawReader(segment.path) as reader:
                     outcome = host.open_outcome(segment)
                     unfinished += [(span, outcome) for span in reader.open_spans()]
                     unfinished += [(span, "interrupted") for span in reader.interrupted_spans()]
                     counts[segment.name] = reader.span_count
+                    damage.add_records(segment.path, reader.count_damage())
                     continue
                 segment = host.segment(segment.name)
-            compacted.append(segment.path)
+            compacted.append(segment)
             counts[segment.name] = segment.span_count or 0
-        ledgers = [*all_ledgers(host), *(Ledger(host, each) for each in registered_destinations(host))]
-        for ledger in {ledger.path: ledger for ledger in ledgers}.values():
-            state = ledger.state()
+        unfinished += _interrupted_in(compacted, damage)
+        for ledger in all_ledgers(host):
+            state, totals = ledger.state(), ledger.totals(counts)
             about = {"exporter": ledger.destination.name, "destination": str(ledger.destination), "host": host.name}
-            trouble = {"failing": state.get("failing", False), "last_error": state.get("last_error")}
-            exporters.append(about | ledger.totals(counts) | {"dropped": host.dropped_spans()} | trouble)
+            trouble = {
+                "failing": state.get("failing", False) and totals["backlog"] > 0,
+                "last_error": state.get("last_error"),
+            }
+            exporters.append(about | totals | {"dropped": host.dropped_spans()} | trouble)
         hosts.append(
             {
                 "host": host.name,
                 "spans": sum(counts.values()),
                 "dropped": host.dropped_spans(),
+                "damaged": damage.count(within=host.path),
                 "shipper_pid": host.fresh_heartbeat().get("pid"),
                 "notices": all_notices(host),
             }
@@ -91,7 +94,8 @@ def run_status(run: RunDir) -> dict[str, Any]:
     return {
         "run_id": run.run_id,
         "open": _unfinished_traces([each for each in unfinished if each[1] != "interrupted"]),
-        "interrupted": _unfinished_traces(interrupted + (_interrupted_in(compacted) if compacted else [])),
+        "interrupted": _unfinished_traces(interrupted),
         "exporters": exporters,
         "hosts": hosts,
+        "damaged": [{"file": str(path), "records": count} for path, count in damage.records.items()],
     }

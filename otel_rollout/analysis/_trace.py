@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from otel_rollout import _keys as keys
+from otel_rollout._journal.damage import DAMAGED_PAYLOAD
 from otel_rollout._journal.records import SpanRecord
 
 
@@ -50,7 +51,10 @@ class Trace:
 
 
 def _parsed(payload: bytes) -> Any:
-    return json.loads(payload) if payload else None
+    try:
+        return json.loads(payload) if payload else None
+    except ValueError:
+        return json.loads(DAMAGED_PAYLOAD)
 
 
 def build_trace(records: list[SpanRecord], open_outcomes: dict[str, str]) -> Trace:

@@ -140,4 +140,7 @@ def verdicts(run: Run, chosen: str, steps: list[Row]) -> list[str]:
         found.append("generation was batched: a rollout's time is its batch's, so no straggler can be named")
     if dropped := sum(host.dropped_spans() for host in run._dir.hosts()):
         found.append(f"{dropped} spans were dropped because the disk could not be written; these figures lack them")
+    if damaged := run._damage.count():
+        names = ", ".join(path.name for path in list(run._damage.records)[:5])
+        found.append(f"{damaged} records are damaged on disk, in {names}; these figures lack them")
     return found

@@ -30,6 +30,7 @@ from otel_rollout._shipper.backend import ThirdParty, describe
 from otel_rollout._shipper.destinations import NOT_SHIPPED, Destination, address_variables, problem_with
 from otel_rollout.cli._options import json_option
 from otel_rollout.cli._output import print_json, table_of
+from otel_rollout.cli._trial_run import SPAN_NAME, deliver_locally, deliver_to
 from otel_rollout.integrations import _loader
 
 Row = dict[str, Any]
@@ -68,6 +69,10 @@ def _integrations() -> Iterator[Row]:
         yield row
 
 
+def _nearest_folder(launch: Launch) -> Path:
+    return next(path for path in (Path(launch.directory), *Path(launch.directory).parents) if path.exists())
+
+
 def _local_checks(settings: Settings, launch: Launch) -> Iterator[Row]:
     if sdk_disabled():
         yield _check("tracing", False, "OTEL_SDK_DISABLED=true switches everything off: unset it")
@@ -81,20 +86,25 @@ def _local_checks(settings: Settings, launch: Launch) -> Iterator[Row]:
         yield _check(
             "start-up hook", False, "Python did not load otel_rollout_autoload.pth: install with pip, not PYTHONPATH"
         )
-    folder = next(path for path in (Path(launch.directory), *Path(launch.directory).parents) if path.exists())
+    folder = _nearest_folder(launch)
     free = shutil.disk_usage(folder).free
     if not folder.is_dir() or not os.access(folder, os.W_OK):
         yield _check("directory", False, f"{folder} is not a writable directory: set OTEL_ROLLOUT_DIR")
-    elif free < settings.min_free_disk_bytes:
+        return
+    if free < settings.min_free_disk_bytes:
         yield _check(
-            "directory", False, f"only {free / 1e9:.1f} GB free, so payloads are given up: set OTEL_ROLLOUT_DIR"
+            "directory", False, f"only {free / 1e9:.1f} GB free, so new payloads are left out: set OTEL_ROLLOUT_DIR"
         )
     else:
         remote = f"; it is on {kind}, whose stalls reach training" if (kind := network_file_system(folder)) else ""
         yield _check("directory", True, f"{free / 1e9:.0f} GB free{remote}")
+    failure = deliver_locally(folder)
+    yield _check(
+        "shipper", not failure, failure or "a span was recorded, and a shipper delivered it to a local receiver"
+    )
 
 
-def _backend_check(name: str, launch: Launch) -> Row:
+def _backend_check(name: str, launch: Launch, send: bool) -> Row:
     if problem := problem_with(name):
         return _check(name, False, problem)
     destination = Destination.from_environment(name, launch)
@@ -103,14 +113,21 @@ def _backend_check(name: str, launch: Launch) -> Row:
         backend._check()
     except Exception as error:
         return _check(str(destination), False, describe(error))
-    reached = "loads; only a real span can test it" if isinstance(backend, ThirdParty) else "reachable, and accepts us"
+    if send:
+        failure = deliver_to(name, _nearest_folder(launch))
+        return _check(str(destination), not failure, failure or f"took a span named {SPAN_NAME!r}")
+    reached = "loads; only --send can test it" if isinstance(backend, ThirdParty) else "reachable, and accepts us"
     return _check(str(destination), True, reached)
 
 
 @click.command()
 @json_option
-def doctor(as_json: bool) -> None:
-    """Show the settings and integrations, and try each backend. It sends no span and prints no secret."""
+@click.option("--send", is_flag=True, help="Also send one test span to each backend, where it stays.")
+def doctor(as_json: bool, send: bool) -> None:
+    """Show the settings and integrations, try the journal and the shipper, and try each backend.
+
+    It prints no secret, and leaves nothing in a backend unless you add --send.
+    """
     complaints: list[str] = []
     settings = read_settings(complain=complaints.append)
     launch = new_launch(settings)
@@ -118,7 +135,7 @@ def doctor(as_json: bool) -> None:
     checks = [*(_check("setting", False, complaint) for complaint in complaints), *_local_checks(settings, launch)]
     with ThreadPoolExecutor() as pool:
         checks += pool.map(
-            lambda name: _backend_check(name, launch), [n for n in settings.exporters if n not in NOT_SHIPPED]
+            lambda name: _backend_check(name, launch, send), [n for n in settings.exporters if n not in NOT_SHIPPED]
         )
     found["checks"] = checks
     if as_json:

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import click
 from rich.console import Console
@@ -17,7 +17,8 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from otel_rollout._guard import warn_once
 from otel_rollout._identity import new_launch
-from otel_rollout._journal.layout import HEARTBEAT_STALE_S, HostDir, RunDir, RunError
+from otel_rollout._journal.damage import Damage
+from otel_rollout._journal.layout import HEARTBEAT_STALE_S, RunDir, RunError
 from otel_rollout._journal.raw import RawReader, close_open_spans
 from otel_rollout._journal.reading import SpanCounter
 from otel_rollout._settings import VARIABLES, parse_names, read_settings, variable
@@ -26,15 +27,17 @@ from otel_rollout._shipper.destinations import (
     NOT_SHIPPED,
     Destination,
     address_variables,
+    launches_by_destination,
     problem_with,
-    registered_destinations,
 )
 from otel_rollout._shipper.lane import Lane
+from otel_rollout._shipper.ledger import Ledger
 from otel_rollout.analysis import Run
 from otel_rollout.cli._options import json_option, reads_run
 from otel_rollout.cli._output import line, print_json
 
-_ATTEMPTS = 4
+_ATTEMPTS = 5
+_LEFT_OVER = {"rejected": "rejected", "backlog": "left", "damaged": "damaged on disk"}
 _OPEN_SPANS = {
     "closed": "were closed as interrupted",
     "unknown": "are open on a silent host. If it died, add --close-open to send them",
@@ -42,18 +45,37 @@ _OPEN_SPANS = {
 }
 
 
-def _destinations(run_dir: RunDir, names: tuple[str, ...]) -> list[Destination]:
-    """Where the variables point; for an exporter with none set, where the run itself was sending."""
+class _Target(NamedTuple):
+    destination: Destination
+    # The launches whose spans it gets. None is the whole run.
+    launch_ids: set[str] | None
+
+
+def _targets(run_dir: RunDir, names: tuple[str, ...]) -> list[_Target]:
+    """A named exporter gets the whole run. Otherwise each launch's spans go only where that launch was sending.
+
+    An exporter's variables beat the recorded addresses, because the credentials at hand are meant for them.
+    """
     settings = read_settings()
-    recorded = {each.name: each for host in run_dir.hosts() for each in registered_destinations(host)}
+    recorded = launches_by_destination(launch for host in run_dir.hosts() for launch in host.launches())
     chosen = []
-    for name in names or recorded or settings.exporters:
-        destination = Destination.from_environment(name, new_launch(settings), settings.export_ratio)
-        earlier = recorded.get(name)
-        if earlier and (earlier.key == destination.key or not any(map(variable, address_variables(name)))):
-            destination = replace(earlier, ratio=destination.ratio) if variable(VARIABLES["export_ratio"]) else earlier
-        if name not in NOT_SHIPPED:
-            chosen.append(destination)
+    for name in names or dict.fromkeys(each.name for each, _ in recorded) or settings.exporters:
+        wanted = Destination.from_environment(name, new_launch(settings), settings.export_ratio)
+        earlier = [_Target(*each) for each in recorded if each[0].name == name]
+        same = [each for each in earlier if each.destination.key == wanted.key]
+        if same or any(map(variable, address_variables(name))):
+            for other in {str(each.destination) for each in earlier if each not in same} if same and not names else ():
+                click.echo(f"Some launches sent to {other}. To send theirs, set its variables instead.", err=True)
+            earlier = same or [_Target(wanted, each.launch_ids) for each in earlier]
+        if names or not earlier:
+            addresses = {each.destination.key: each.destination for each in earlier} or {wanted.key: wanted}
+            if len(addresses) > 1:
+                places = " and ".join(map(str, addresses.values()))
+                raise RunError(f"this run was sent to {places}: set {address_variables(name)[0]}, or leave out --to")
+            earlier = [_Target(addresses.popitem()[1], None)]
+        for destination, launch_ids in () if name in NOT_SHIPPED else earlier:
+            ratio = wanted.ratio if variable(VARIABLES["export_ratio"]) else destination.ratio
+            chosen.append(_Target(replace(destination, ratio=ratio), launch_ids))
     return chosen
 
 
@@ -67,13 +89,9 @@ def _close_open(run_dir: RunDir, close: bool) -> None:
                     counts["closed"] += close_open_spans(segment.path, host.writer_file(segment.writer), seal=False)
                 else:
                     counts[outcome] += len(reader.open)
+                Damage().add_records(segment.path, reader.damaged)
     for outcome, count in (+counts).items():
         click.echo(f"{count} spans {_OPEN_SPANS[outcome]}.", err=True)
-
-
-def _span_counts(host: HostDir) -> dict[str, int]:
-    with contextlib.closing(SpanCounter(host)) as counter:
-        return counter.count()
 
 
 def _persist(attempt: Callable[[], bool], progress: Callable[[], float]) -> None:
@@ -88,76 +106,108 @@ def _persist(attempt: Callable[[], bool], progress: Callable[[], float]) -> None
             failures = 1 if progress() > before else failures + 1
             if failures >= _ATTEMPTS:
                 raise
-            time.sleep(max(0.25 * 2**failures, error.retry_after_s if isinstance(error, Unavailable) else 0))
+            time.sleep(max(0.125 * 2**failures, error.retry_after_s if isinstance(error, Unavailable) else 0))
 
 
-def _send(run_dir: RunDir, destination: Destination, selected: set[str] | None, bars: Progress) -> dict[str, Any]:
+def _send(run_dir: RunDir, target: _Target, selected: set[str] | None, bars: Progress) -> dict[str, Any]:
+    destination = target.destination
     result: dict[str, Any] = {"exporter": destination.name, "destination": str(destination), "error": None}
-    result |= {"sent": 0, "rejected": 0, "backlog": 0}
+    result |= {"sent": 0, "rejected": 0, "backlog": 0, "damaged": 0}
     bar = bars.add_task(destination.name, total=None)
     lanes = []
     for host in run_dir.hosts():
-        lane = Lane(host, destination, lambda text: warn_once(text, text), lambda count: bars.advance(bar, count))
-        counts = _span_counts(host)
-        lanes.append((lane, counts, lane.ledger.totals(counts)))
-    bars.update(bar, total=None if selected else sum(before["backlog"] for _, _, before in lanes))
+        ledger = Ledger(host, destination, target.launch_ids)
+        lane = Lane(ledger, lambda text: warn_once(text, text), lambda count: bars.advance(bar, count))
+        if target.launch_ids is None:
+            ledger.note(whole_run=True)
+        elif not ledger.state().get("whole_run"):
+            ledger.note(launch_ids=sorted({*target.launch_ids, *ledger.state().get("launch_ids", ())}))
+        if selected is None:
+            lane.postpone_rejected()
+        lanes.append((lane, SpanCounter(host).count()))
+    waiting = sum(lane.ledger.totals(counts)["backlog"] for lane, counts in lanes)
+    bars.update(bar, total=None if selected else waiting)
 
     def done() -> float:
         return next(task.completed for task in bars.tasks if task.id == bar)
 
     try:
         # Twice, since a failure on one host makes spans on another owed.
-        for lane, _, _ in lanes * (2 if destination.ratio < 1 else 1):
+        for lane, _ in lanes * (2 if destination.ratio < 1 else 1):
             _persist(lane.drain if selected is None else functools.partial(lane.send_traces, selected), done)
+        for lane, _ in lanes:
+            _persist(lane.send_postponed, done)
     except Exception as error:
         result["error"] = describe(error)
-    for lane, counts, before in lanes:
+    for lane, counts in lanes:
         after = lane.ledger.totals(counts)
-        result["sent"] += after["sent"] - before["sent"]
-        result["rejected"] += after["rejected"] - before["rejected"]
+        result["sent"] += lane.accepted
+        result["rejected"] += after["rejected"]
+        result["damaged"] += after["damaged"]
         result["backlog"] += after["backlog"] if selected is None else 0
+        if not result["error"]:
+            lane.ledger.note(failing=False)
         lane.close()
     return result
+
+
+def _send_all(
+    run_dir: RunDir, targets: list[_Target], selected: set[str] | None, bars: Progress
+) -> list[dict[str, Any]]:
+    """Exporters side by side, but one exporter's addresses in turn: it reads them from the environment."""
+
+    def send(name: str) -> list[dict[str, Any]]:
+        return [_send(run_dir, each, selected, bars) for each in targets if each.destination.name == name]
+
+    names = dict.fromkeys(target.destination.name for target in targets)
+    return [result for results in ThreadPoolExecutor().map(send, names) for result in results]
 
 
 @click.command()
 @reads_run
 @json_option
-@click.option("--to", "names", multiple=True, help="mlflow, weave, otlp, ... Default: where the run was sending.")
+@click.option(
+    "--to",
+    "names",
+    multiple=True,
+    help="Send the whole run to mlflow, weave, otlp, ... Default: each launch's spans to its own backends.",
+)
 @click.option("--where", help='Only the rollouts that match, such as "reward < 0 AND step > 100".')
 @click.option("--close-open", is_flag=True, help="Close the spans that a dead host left open, as interrupted.")
 def export(run_dir: RunDir, as_json: bool, names: tuple[str, ...], where: str | None, close_open: bool) -> None:
-    """Send what a run has not delivered, or all of it to a new backend. Safe to repeat and to interrupt."""
-    destinations = _destinations(run_dir, parse_names(",".join(names)))
-    if not destinations and not close_open:
+    """Send what a run has not delivered, rejected spans included. Safe to repeat and to interrupt.
+
+    It fails while any span remains rejected or unsent.
+    """
+    targets = _targets(run_dir, parse_names(",".join(names)))
+    if not targets and not close_open:
         raise RunError(f"run {run_dir.run_id} has no backend yet: name one with --to mlflow, --to weave or --to otlp")
-    for destination in destinations:
+    for destination, _ in targets:
         if problem := problem_with(destination.name, destination.address):
             raise RunError(problem)
+    for host in run_dir.hosts():
+        Damage().whole_segments(host)
     _close_open(run_dir, close_open)
     selected = None
     if where:
         with Run(run_dir, _live_payloads=False) as run:
             selected = {row["trace_id"] for row in run.sql(f"SELECT trace_id FROM rollouts WHERE ({where}\n)")}
         click.echo(f"{len(selected)} rollouts match.", err=True)
-    pool = ThreadPoolExecutor()
     stderr = Console(stderr=True)
     bars = Progress(
         *Progress.get_default_columns(), MofNCompleteColumn(), console=stderr, disable=not stderr.is_terminal
     )
     try:
         with bars:
-            results = list(pool.map(lambda destination: _send(run_dir, destination, selected, bars), destinations))
+            results = _send_all(run_dir, targets, selected, bars)
     except KeyboardInterrupt:
         click.echo("Stopped. The same command goes on from here.", err=True)
         os._exit(130)  # the cursors are saved after each request, so there is nothing to wait for
     if as_json:
         print_json(results)
     for result in () if as_json else results:
-        rest = [
-            f"{result[name]} {word}" for name, word in (("rejected", "rejected"), ("backlog", "left")) if result[name]
-        ]
+        rest = [f"{result[name]} {word}" for name, word in _LEFT_OVER.items() if result[name]]
         line(", ".join([f"{result['destination']}: {result['sent']} spans sent", *rest]))
         if result["error"]:
             line(f"  {result['error']}", "red")
-    sys.exit(any(result["error"] or result["rejected"] for result in results))
+    sys.exit(any(result["error"] or result["rejected"] or result["damaged"] for result in results))

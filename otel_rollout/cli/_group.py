@@ -18,6 +18,7 @@ _MESSAGE_SHOWN = 400
 def _one_step(run: Run, chosen: str) -> list[dict[str, Any]]:
     rows = run.sql(f"FROM rollouts WHERE {chosen} ORDER BY trial, group_id, rollout_n, start_ns")
     traces = run._traces([row["trace_id"] for row in rows]) if rows else {}
+    rows = [row for row in rows if row["trace_id"] in traces]  # the others are in a damaged file
     for row in rows:
         first = next(other for other in rows if (other["trial"], other["group_id"]) == (row["trial"], row["group_id"]))
         trace = traces[row["trace_id"]]

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,8 @@ from otel_rollout._identity import inherited_launch, new_launch
 from otel_rollout._journal.layout import RunDir
 from otel_rollout._settings import VARIABLES, as_text, parse_names, parse_run_id, read_settings
 from otel_rollout._shipper.destinations import problem_with
-from otel_rollout._shipper.waiting import wait_at_exit
+from otel_rollout._shipper.launch import ShipperStarter
+from otel_rollout._shipper.waiting import Delivery
 
 _PASSED_ON = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 _FROM_THE_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
@@ -71,7 +73,8 @@ def run(exporters: tuple[str, ...], directory: Path | None, run_id: str | None, 
     host = RunDir(Path(launch.directory, launch.run_id)).host()
     with guarded:
         if host.journal.is_dir():
-            wait_at_exit(host, settings.exit_timeout_s)
+            deadline = time.monotonic() + settings.exit_timeout_s
+            Delivery(host, launch.job_prefix, ShipperStarter(host, None)).wait_at_exit(deadline)
         elif not host.run.hosts():
             click.echo(
                 "otel-rollout: the command made no spans; `otel-rollout doctor` shows what would be traced", err=True

@@ -1,6 +1,5 @@
 """`otel-rollout runs`"""
 
-import contextlib
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import click
 from rich import filesize
 
+from otel_rollout._journal.damage import Damage
 from otel_rollout._journal.layout import RunDir, RunError, find_run, list_runs
 from otel_rollout._journal.reading import SpanCounter
 from otel_rollout.cli._options import directory_option, json_option
@@ -27,9 +27,10 @@ def _describe(run: RunDir) -> dict[str, Any]:
         return row | {"state": "newer format"}
     spans, states = 0, set()
     for host in run.hosts():
-        with contextlib.closing(SpanCounter(host)) as counter:
-            spans += sum(counter.count().values())
-            states |= {host.open_outcome(segment) for segment in counter.unsealed}
+        counter = SpanCounter(host)
+        counts = counter.count()
+        spans += sum(counts.get(segment.name, 0) for segment in Damage().whole_segments(host))
+        states |= {host.open_outcome(segment) for segment in counter.unsealed}
     state = "running" if "open" in states else "unknown" if states else "ended"
     return row | {"state": state, "hosts": len(run.hosts()), "spans": spans}
 

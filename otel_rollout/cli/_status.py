@@ -48,7 +48,13 @@ def _print_status(found: dict[str, Any]) -> None:
     _print_traces("Running when their process ended", found["interrupted"])
     columns = {name: name for name in ("host", "sent", "backlog", "rejected", "dropped")}
     table_of("Exporters", {"exporter": "destination", **columns, "last error": "last_error"}, found["exporters"])
-    columns = {"host": "host", "spans": "spans", "dropped": "dropped", "shipper pid": "shipper_pid"}
+    columns = {
+        "host": "host",
+        "spans": "spans",
+        "dropped": "dropped",
+        "damaged": "damaged",
+        "shipper pid": "shipper_pid",
+    }
     table_of("Hosts", columns, found["hosts"][:_SHOWN])
     for notice in dict.fromkeys(notice for host in found["hosts"] for notice in host["notices"]):
         line(f"- {notice}", "dim")

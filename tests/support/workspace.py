@@ -11,6 +11,7 @@ import textwrap
 import time
 from pathlib import Path
 
+from otel_rollout._journal.files import is_locked
 from otel_rollout._journal.layout import find_run, list_runs
 from otel_rollout.analysis import open_run
 
@@ -114,6 +115,7 @@ class Workspace:
         # A shipper that cannot reach its backend would try for ten minutes.
         for folder in {manifest.parents[1] for manifest in self.path.glob("*/*/run.json")}:
             for run in list_runs(folder):
-                if pid := run.host().fresh_heartbeat().get("pid"):
-                    with contextlib.suppress(ProcessLookupError):
-                        os.kill(pid, signal.SIGKILL)
+                for started in run.host().path.glob("shippers/*/started.json"):
+                    if is_locked(started.with_name("lock")):
+                        with contextlib.suppress(ProcessLookupError, FileNotFoundError):
+                            os.kill(json.loads(started.read_text())["pid"], signal.SIGKILL)

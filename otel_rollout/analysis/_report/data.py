@@ -95,7 +95,7 @@ def _detail(run: Run, step: Row, budget: int) -> tuple[list[Row], int]:
     for begin in range(0, len(rows), _ROLLOUTS_PER_READ):
         chunk = rows[begin : begin + _ROLLOUTS_PER_READ]
         traces = run._traces([row["trace_id"] for row in chunk])
-        for row in chunk:
+        for row in (row for row in chunk if row["trace_id"] in traces):  # the others are in a damaged file
             rollout = _rollout(row, traces[row["trace_id"]], origin_ns)
             if used + (size := len(to_json(rollout).encode()) + 1) > budget:
                 return rollouts, used

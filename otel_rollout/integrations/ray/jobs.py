@@ -7,7 +7,7 @@ from typing import Any
 
 from otel_rollout import _runtime
 from otel_rollout._guard import TOLD_VARIABLE, guarded, warn_once_per_job
-from otel_rollout._identity import LAUNCHER_VARIABLE
+from otel_rollout._identity import LAUNCH_ID_VARIABLE, LAUNCHER_VARIABLE
 from otel_rollout._payload.secrets import SecretKeys, without_url_credentials
 from otel_rollout._settings import VARIABLES, as_text, read_settings, variable
 from otel_rollout._shipper.destinations import address_variables
@@ -63,7 +63,7 @@ def _init(original: Any) -> Any:
                 variables, held_back = _settings_for_workers()
                 # The directory travels with the launcher's details, where a node's own setting beats it.
                 variables.pop(VARIABLES["directory"], None)
-                variables[LAUNCHER_VARIABLE] = os.environ[LAUNCHER_VARIABLE]
+                variables |= {name: os.environ[name] for name in (LAUNCHER_VARIABLE, LAUNCH_ID_VARIABLE)}
                 # Ray refuses a variable that `ray job submit` has set too.
                 job = json.loads(variable("RAY_JOB_CONFIG_JSON_ENV_VAR") or "{}")
                 for name in (job.get("runtime_env") or {}).get("env_vars") or ():
