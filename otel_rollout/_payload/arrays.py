@@ -5,6 +5,7 @@ from typing import Any
 
 _MAX_ELEMENTS = 1024
 _MAX_VECTOR_ELEMENTS = 1 << 18  # token ids, masks and logprobs of a long rollout
+_MAX_BYTES = 8 << 20  # an array of strings pads each to the longest
 
 
 def is_array(value: object) -> bool:
@@ -26,6 +27,8 @@ def array_values(array: Any) -> Any:
     if not _in_host_memory(array):
         return None
     size = math.prod(array.shape)
+    if size * getattr(array, "itemsize", 1) > _MAX_BYTES or (not size and max(array.shape) > _MAX_ELEMENTS):
+        return None
     if size <= _MAX_ELEMENTS or (size <= _MAX_VECTOR_ELEMENTS and size == max(array.shape)):
         return array.tolist()
     return None

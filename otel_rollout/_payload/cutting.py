@@ -19,15 +19,7 @@ class LongField:
     rank: int
     bytes_per_item: float
     share: float
-
-    def kept(self) -> Any:
-        count = round(self.share / self.bytes_per_item)
-        missing = len(self.value) - count
-        if missing <= 0:
-            return self.value
-        if self.rank == TEXT:
-            return self.value[:count] + cut_mark(missing, "characters")
-        return [*self.value[:count], cut_mark(missing, "items")]
+    recorded: Any = None
 
 
 def share_out(fields: list[LongField], room: float) -> None:

@@ -1,14 +1,20 @@
 """The payload encoder: any value in, valid JSON text of bounded size out."""
 
 from collections.abc import Callable, Iterable
+from operator import attrgetter
 from typing import Any
 
 import orjson
 
 from otel_rollout._guard import warn_once
-from otel_rollout._payload.cutting import LongField, share_out
+from otel_rollout._interruptions import reraise_interruption
+from otel_rollout._payload import budget
+from otel_rollout._payload.cutting import TEXT, LongField, share_out
 from otel_rollout._payload.secrets import SecretKeys
-from otel_rollout._payload.walk import TooBig, Walk, clean_text, number_list_json
+from otel_rollout._payload.walk import TooBig, Walk
+
+MASK_FAILED = "[not recorded: the mask function failed]"
+_USUAL_LIMIT = 8 << 20
 
 
 class JsonText(str):
@@ -18,60 +24,98 @@ class JsonText(str):
 
 
 class CutJsonText(JsonText):
-    """JSON text from which something was cut to meet the limit."""
+    """JSON text from which something was cut to meet the limit on size or on time."""
 
     __slots__ = ()
 
 
 class Encoder:
-    def __init__(self, limit: int, mask_keys: Iterable[str] = (), mask: Callable[[Any], Any] | None = None) -> None:
+    def __init__(
+        self,
+        limit: int,
+        mask_keys: Iterable[str] = (),
+        mask: Callable[[Any], Any] | None = None,
+        keep_keys: Iterable[str] = (),
+        *,
+        secrets: SecretKeys | None = None,
+        quiet: bool = False,
+    ) -> None:
+        """`secrets` stands in for the two lists of keys. A `quiet` encoder is not for arguments, so gives no advice."""
         self.limit = limit
-        self.secrets = SecretKeys(mask_keys)
-        self._mask = mask
+        self.secrets = SecretKeys(mask_keys, keep_keys) if secrets is None else secrets
+        self.mask = mask
+        self._quiet = quiet
+        # Whoever raises the limit asks for larger payloads, and so for the time that they take.
+        self._work = budget.TOTAL * max(limit, _USUAL_LIMIT) // _USUAL_LIMIT
 
     def encode(self, value: object) -> JsonText:
         text = self.encode_unmasked(value)
-        if self._mask is None:
+        if self.mask is None:
             return text
-        try:
-            masked = self._mask(orjson.loads(text.encode()))
-        except Exception as error:
-            warn_once("mask", f"the mask function raised {type(error).__name__}; such payloads are not recorded")
-            return JsonText('"[not recorded: the mask function failed]"')
-        result = self.encode_unmasked(masked)
+        result = self.encode_unmasked(self.apply_mask(orjson.loads(text.encode())))
         return CutJsonText(result) if isinstance(text, CutJsonText) else result
 
-    def encode_unmasked(self, value: object) -> JsonText:
-        """Encode without the user's mask function. Credential-like keys are masked all the same."""
+    def apply_mask(self, value: Any) -> Any:
+        """What the user's mask function makes of a private copy, or MASK_FAILED."""
         try:
-            data = orjson.dumps(Walk(self.limit, self.secrets).value(value))
+            return value if self.mask is None else self.mask(value)
+        except Exception as error:
+            reraise_interruption(error)
+            warn_once("mask", f"the mask function raised {type(error).__name__}; such payloads are not recorded")
+            return MASK_FAILED
+
+    def encode_unmasked(self, value: object) -> JsonText:
+        """Encode without the user's mask function. Credentials are masked all the same."""
+        walk = Walk(self.limit, self.secrets, self._work)
+        try:
+            data = orjson.dumps(walk.value(value))
             if len(data) <= self.limit:
-                return JsonText(data, "utf-8")
+                if not walk.cut:
+                    return JsonText(data, "utf-8")
+                if walk.out_of_work:
+                    self._advise()
+                return CutJsonText(data, "utf-8")
         except TooBig:
             pass
-        return CutJsonText(self._cut(value), "utf-8")
+        if self.limit >= _USUAL_LIMIT:
+            self._advise()
+        return CutJsonText(self._cut(value, walk.work), "utf-8")
 
-    def _cut(self, value: object) -> bytes:
+    def _advise(self) -> None:
+        if not self._quiet:
+            warn_once(
+                "costly value",
+                "a value was too large to record in the time allowed, and was cut. If it is an argument that you do"
+                " not need in the trace, name it in `ignore=` of rollout_trace_op, which also saves that time",
+            )
+
+    def _cut(self, value: object, work: int) -> bytes:
         # Sizes are estimates from samples, so the result is checked and the aim lowered if it missed.
         room = int(self.limit * 0.98)
-        for _ in range(8):
-            walk = Walk(room, self.secrets, cutting=True)
+        for attempt in range(8):
+            walk = Walk(room, self.secrets, max(work * 2 // 3, budget.PREVIEW >> attempt), cutting=True)
+            work -= walk.work
             tree = walk.value(value)
             share_out(walk.long_fields, max(walk.room, 0))
-            data = orjson.dumps(tree, default=self._render, option=orjson.OPT_PASSTHROUGH_DATACLASS)
+            work = self._render(walk.long_fields, max(work + walk.work, budget.PREVIEW >> attempt))
+            data = orjson.dumps(tree, default=attrgetter("recorded"), option=orjson.OPT_PASSTHROUGH_DATACLASS)
+            if walk.out_of_work:
+                self._advise()
             if len(data) <= self.limit:
                 return data
             room = int(room * 0.9 * self.limit / len(data))
         return b'"[cut: too large to record]"'
 
-    def _render(self, field: LongField) -> Any:
-        kept = field.kept()
-        if isinstance(kept, str):
-            return clean_text(kept)
-        numbers = number_list_json(kept[:-1])
-        try:
-            if numbers and isinstance(kept[-1], str):
-                return [*kept[:-1], clean_text(kept[-1][:100])]
-            return Walk(self.limit * 2, self.secrets).value(kept)
-        except TooBig:  # something large hid among the numbers
-            return "[cut: too large to record]"
+    def _render(self, fields: list[LongField], work: int) -> int:
+        """Smallest first, each on an equal part of the work that is left. Returns the rest."""
+        for position, field in enumerate(sorted(fields, key=attrgetter("share"))):
+            walk = Walk(self.limit * 2, self.secrets, work // (len(fields) - position))
+            work -= walk.work
+            count = min(round(field.share / field.bytes_per_item), len(field.value))
+            try:
+                beginning = walk.beginning_of_text if field.rank == TEXT else walk.beginning_of_numbers
+                field.recorded = beginning(field.value, count)
+            except TooBig:  # something large hid among the numbers
+                field.recorded = "[cut: too large to record]"
+            work += walk.work
+        return work

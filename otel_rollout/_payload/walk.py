@@ -1,27 +1,43 @@
 """One pass over a value that leaves only what orjson writes faithfully. It never changes or consumes the value."""
 
+import array
 import dataclasses
 import datetime
 import enum
 import math
 import os
 import types
-from collections import deque
-from collections.abc import Collection, Mapping
+from collections import OrderedDict, UserList, UserString, defaultdict, deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from itertools import islice
 from typing import Any
 
 import orjson
 
-from otel_rollout._payload import arrays
+from otel_rollout._interruptions import reraise_interruption
+from otel_rollout._payload import arrays, budget
+from otel_rollout._payload.budget import CONTAINER, ENTRY, LONG_TEXT, Stopwatch
 from otel_rollout._payload.cutting import FLOATS, INTEGERS, TEXT, LongField, cut_mark
+from otel_rollout._payload.number_lists import PLAIN_KINDS, is_numpy_number, number_list_json
+from otel_rollout._payload.number_lists import non_finite_name as non_finite_name
+from otel_rollout._payload.secret_text import TooCostly
 from otel_rollout._payload.secrets import MASK, SecretKeys
+from otel_rollout._payload.shapes import KEPT
+from otel_rollout._payload.weight import Look
 
 _MAX_DEPTH = 40
 _MAX_OBJECT_DEPTH = 2  # a plain object's attributes may lead to the whole program
 _MAX_REPR = 2000
 _MAX_BYTES_SHOWN = 256
+_MAX_INTEGER_BITS = 14_000  # printing is quadratic, and Python refuses a little above this
+_MAX_TYPES = 2000
 _LONG = 200
-_NUMBERS = (int, float)
+_SHORT = 16  # shorter text can give a credential only after "=" or ":"
+_FEW = 32
+_OVERLAP = 700  # masked beyond a cut, so that the cut cannot hide what gives a credential away
+
+_readers: dict[type, Callable[["Walk", Any], Any]] = {}
+_slow_types: set[type] = set()
 
 
 class TooBig(Exception):
@@ -33,194 +49,487 @@ def clean_text(text: str) -> str:
     return text if text.isascii() else text.encode(errors="backslashreplace").decode()
 
 
-def non_finite_name(number: float) -> str:
-    return "NaN" if math.isnan(number) else "Infinity" if number > 0 else "-Infinity"
-
-
-def number_list_json(numbers: Any) -> bytes | None:
-    """Serialise without a Python step per number. None if anything but finite numbers is inside."""
-    try:
-        text = orjson.dumps(numbers)
-    except TypeError:
-        return None
-    return None if b"n" in text or b'"' in text else text
-
-
 class Walk:
-    """Raises TooBig once `room` bytes are used, or with `cutting` stops short and collects the long fields."""
+    """Spends `room` in bytes and `work` in nominal nanoseconds.
 
-    __slots__ = ("_ancestors", "_object_depth", "_secrets", "cutting", "long_fields", "room")
+    Out of work, it cuts where it stands. Out of room, it raises TooBig, or with `cutting` stops short and collects
+    the long fields.
+    """
 
-    def __init__(self, room: int, secrets: SecretKeys, cutting: bool = False) -> None:
+    __slots__ = ("__dict__", "_ancestors", "_secrets", "cutting", "long_fields", "room", "work")
+
+    # Defaults on the class, since most walks are tiny and never touch them.
+    cut = False
+    out_of_work = False
+    _object_depth = 0
+    _reserves: tuple[int, ...] = budget.RESERVES
+
+    def __init__(self, room: int, secrets: SecretKeys, work: int = budget.TOTAL, cutting: bool = False) -> None:
         self.room = room
+        self.work = work
         self.cutting = cutting
         self.long_fields: list[LongField] = []
         self._secrets = secrets
         self._ancestors: list[int] = []
-        self._object_depth = 0
 
     def value(self, value: Any) -> Any:
         kind = type(value)
         if kind is str:
             return self._text(value)
         self.room -= 2
-        if value is None or kind is bool:
-            return value
-        if kind is int and -(2**63) <= value < 2**63:
-            return value
-        if kind is float:
-            return value if math.isfinite(value) else non_finite_name(value)
+        if kind is not dict and kind is not list:
+            if value is None or kind is bool or (kind is int and -(2**63) <= value < 2**63):
+                return value
+            if kind is float:
+                return value if math.isfinite(value) else non_finite_name(value)
         ancestors = self._ancestors
         if (identity := id(value)) in ancestors:
             return "[cycle]"
         if len(ancestors) >= _MAX_DEPTH:
+            self.cut = True
             return "[cut: nested too deeply]"
+        if self.work < 0:
+            return self._too_costly(kind)
         ancestors.append(identity)
         try:
             if kind is dict:
-                return self._mapping(value)
+                return self._dict(value)
             if kind is list or kind is tuple:
                 return self._sequence(value)
-            return self._other(value)
+            self.work -= budget.OBJECT
+            return (_readers.get(kind) or _choose_reader(value))(self, value)
         except TooBig:
             raise
         except Exception as error:  # the user's __repr__, property or mapping, not our code
+            reraise_interruption(error)
+            self.work -= 20 * budget.REPR
             return f"<{kind.__name__}: unreadable, {type(error).__name__}>"
         finally:
             ancestors.pop()
 
+    def _too_costly(self, kind: type) -> str:
+        self.cut = self.out_of_work = True
+        self.room -= 50
+        self.work -= CONTAINER
+        return f"[cut: {kind.__name__}, too costly to record]"
+
+    def _mark(self, count: int, unit: str) -> str:
+        self.cut = True
+        return cut_mark(count, unit)
+
+    def _draw_reserve(self) -> bool:
+        """Let the values that follow a large one be recorded, on half of what their depth has left."""
+        level = min(max(len(self._ancestors), 1), len(self._reserves)) - 1
+        reserves = list(self._reserves)
+        grant = reserves[level] = reserves[level] // 2
+        self._reserves = tuple(reserves)
+        if level == 0 and grant:
+            grant = max(grant, 50 * CONTAINER)
+        if grant < 10 * CONTAINER:
+            return False
+        self.work = grant
+        return True
+
     def _text(self, text: str) -> Any:
-        if self.cutting and len(text) > _LONG:
-            sample = clean_text(text[:: len(text) // _LONG])
-            return self._long_field(text, TEXT, (len(orjson.dumps(sample)) - 2) / len(sample))
-        self.room -= len(text) + 3
-        if self.room < 0 and not self.cutting:
+        size = len(text)
+        if self.cutting:
+            if size > _LONG:
+                self.work -= 10 * CONTAINER
+                sample = clean_text(text[:: size // _LONG])
+                return self._long_field(text, TEXT, (len(orjson.dumps(sample)) - 2) / len(sample))
+        elif size > self.room:
             raise TooBig
-        return text if text.isascii() else clean_text(text)
+        self.room -= size + 3
+        if size > _MAX_REPR or not text.isascii():
+            return self.beginning_of_text(text, size)
+        if (cost := self._secrets.harmless.get(hash(text))) is None:
+            text, cost = self._secrets.scan(text)
+        self.work -= LONG_TEXT + size + cost
+        return text
+
+    def beginning_of_text(self, text: str, count: int) -> str:
+        """At most `count` characters, and fewer if they cost too much to mask and write."""
+        rate = budget.ASCII_CHARACTER if text.isascii() else budget.OTHER_CHARACTER
+        if count > _MAX_REPR and count * (rate + 2) > self.work:
+            count = self._affordable(count, rate + budget.SCANNED_CHARACTER)
+        while True:
+            shown = text if count >= len(text) else text[: count + _OVERLAP]
+            allowance = math.inf if count <= _MAX_REPR else max(self.work * 2 // 3, 10 * budget.REPR)
+            try:
+                cost = self._secrets.harmless.get(hash(shown))
+                masked, cost = self._secrets.scan(shown, allowance) if cost is None else (shown, cost)
+                if cost <= allowance:
+                    break
+            except TooCostly:
+                pass
+            self.work -= int(allowance) // 2
+            count = self._affordable(count // 4, 20 * budget.SCANNED_CHARACTER)
+        self.work -= LONG_TEXT + cost + len(shown) * rate
+        if count >= len(text):
+            return clean_text(masked)
+        kept = count if masked is shown else min(count, max(len(masked) - (len(shown) - count), 0))
+        return clean_text(masked[:kept]) + self._mark(len(text) - count, "characters")
+
+    def _affordable(self, count: int, rate: int) -> int:
+        self.out_of_work = True
+        return min(count, max(self.work // 2 // rate, _MAX_REPR))
 
     def _long_field(self, value: Any, rank: int, bytes_per_item: float) -> LongField:
         self.room -= 50
         self.long_fields.append(LongField(value, rank, bytes_per_item, bytes_per_item * len(value)))
         return self.long_fields[-1]
 
-    def _mapping(self, mapping: Mapping[Any, Any]) -> dict[str, Any]:
-        if self.cutting:
-            return self._cut_mapping(mapping)
-        if len(mapping) * 4 > self.room:
-            raise TooBig
-        result = {}
-        secrets = self._secrets
+    def _dict(self, mapping: dict[Any, Any]) -> dict[str, Any]:
+        """The hot path: a few known keys, with the common values handled in line."""
+        count = len(mapping)
+        if count > _FEW or self.cutting:
+            return self._entries(mapping, mapping.items(), count)
+        self.work -= CONTAINER + ENTRY * count
+        result: dict[str, Any] = {}
+        verdict_of = self._secrets.get
+        used = 6 * count
         for key, item in mapping.items():
-            if type(key) is not str or not key.isascii():
-                key = self._key(key, mapping)
-            self.room -= len(key) + 3
-            if secrets[key] and secrets.hides(key, item):
-                result[key] = MASK
-            else:
-                result[key] = self._text(item) if type(item) is str else self.value(item)
+            if type(key) is not str or verdict_of(key, 1):
+                name, recorded = self._entry(mapping, key, item)
+                result[name] = recorded
+                continue
+            used += len(key)
+            kind = type(item)
+            if kind is str:
+                if len(item) < _SHORT and item.isascii() and "=" not in item and ":" not in item:
+                    used += len(item)
+                    result[key] = item
+                    continue
+            elif item is None or (kind is int and -(2**63) <= item < 2**63):
+                result[key] = item
+                continue
+            if self.work < 0:
+                self._draw_reserve()
+            result[key] = self._text(item) if kind is str else self.value(item)
+        self.room -= used
         if self.room < 0:
             raise TooBig
         return result
 
-    def _cut_mapping(self, mapping: Mapping[Any, Any]) -> dict[str, Any]:
+    def _entry(self, mapping: Mapping[Any, Any], key: Any, item: Any) -> tuple[str, Any]:
+        secrets = self._secrets
+        if self.work < 0:
+            self._draw_reserve()
+        name = key if type(key) is str and key in secrets else self._key(key, mapping)
+        self.room -= len(name) + 3
+        self.work -= 2 * ENTRY
+        judged = key[-200:].decode("latin-1") if type(key) is bytes else name
+        if verdict := secrets[judged]:
+            self.work -= CONTAINER if type(item) in PLAIN_KINDS or type(item) is str else 4 * CONTAINER
+            if secrets.hides_member(mapping, judged, item):
+                return name, MASK
+            if verdict == KEPT and type(item) is str and len(item) <= _MAX_REPR and len(item) <= self.room:
+                self.room -= len(item)
+                return name, clean_text(item)
+        return name, self.value(item)
+
+    def _entries(self, mapping: Mapping[Any, Any], entries: Iterable[tuple[Any, Any]], count: int) -> dict[str, Any]:
+        if not self.cutting and count * 4 > self.room:
+            raise TooBig
+        self.work -= CONTAINER
+        held = self._hold_back(count * budget.NEW_KEY // 2)
         result: dict[str, Any] = {}
-        for position, (key, item) in enumerate(mapping.items()):
-            left = len(mapping) - position
-            if self.room <= 0:
-                result["..."] = cut_mark(left, "keys")
-                break
-            key = self._key(key, mapping)
-            # One huge entry must leave room for those after it.
-            reserve = min(self.room // 2, 4096 * (left - 1))
-            self.room -= reserve + len(key) + 3
-            result[key] = MASK if self._secrets.hides(key, item) else self.value(item)
-            self.room += reserve
+        left = count
+        try:
+            for key, item in entries:
+                if self.room <= 0 and not self.cutting:
+                    raise TooBig
+                if self.room <= 0 or (self.work < 0 and (held or not self._draw_reserve())):
+                    self.out_of_work |= self.room > 0
+                    result["..."] = self._mark(max(left, 1), "keys")
+                    break
+                left -= 1
+                self.work -= ENTRY
+                # One huge entry must leave room for those after it.
+                reserve = min(self.room // 2, 4096 * max(left, 0)) if self.cutting else 0
+                self.room -= reserve
+                name, recorded = self._entry(mapping, key, item)
+                result[name] = recorded
+                self.room += reserve
+        finally:
+            self.work += held
         return result
 
+    def _hold_back(self, least_cost: int) -> int:
+        """A container that cannot be whole gets only a preview. Returns the work to hand back after it."""
+        if least_cost <= self.work:
+            return 0
+        held = max(self.work - min(budget.PREVIEW, self.work // 2), 1)
+        self.work -= held
+        return held
+
     def _key(self, key: object, mapping: Mapping[Any, Any]) -> str:
+        self.work -= budget.NEW_KEY
         if isinstance(key, str):
-            return clean_text(str.__str__(key)[:_MAX_REPR])
-        name = str(Walk(_MAX_REPR, self._secrets, cutting=True).value(key))
-        return f"{name} ({type(key).__name__})" if name in mapping else name
+            name = str.__str__(key)[:_MAX_REPR]
+            return self.beginning_of_text(name, _MAX_REPR) if ":" in name or "=" in name else clean_text(name)
+        if type(key) is int and key.bit_length() < 64:
+            name = str(key)
+        else:
+            inner = Walk(_MAX_REPR, self._secrets, allowed := min(self.work, 100 * CONTAINER) + CONTAINER)
+            inner._reserves = (0,)
+            try:
+                plain = inner.value(key)
+                name = plain if type(plain) is str else str(orjson.loads(orjson.dumps(plain)))
+            except TooBig:
+                name = self._too_costly(type(key))
+            self.work -= allowed - inner.work + budget.NEW_KEY
+        # A lazy mapping would load the item to answer.
+        return f"{name} ({type(key).__name__})" if isinstance(mapping, dict) and name in mapping else name
 
     def _sequence(self, items: Any) -> Any:
         count = len(items)
-        if count and type(items[0]) in _NUMBERS and type(items[count // 2]) is type(items[-1]) is type(items[0]):
-            if self.cutting:
-                if count > _LONG and (sample := number_list_json(items[:: count // _LONG])):
-                    rank = FLOATS if type(items[0]) is float else INTEGERS
-                    return self._long_field(items, rank, len(sample) / (sample.count(b",") + 1))
-            elif count * 2 > self.room:
-                raise TooBig
-            elif text := number_list_json(items):
-                self.room -= len(text)
-                return orjson.Fragment(text)
+        if not count:
+            return []
+        kind = type(items[-1])
+        if count <= _FEW:
+            if kind in PLAIN_KINDS and PLAIN_KINDS.issuperset(map(type, items)) and not self.cutting:
+                text, cost = number_list_json(items)
+                if text:
+                    self.work -= 2 * CONTAINER + count * 2 * budget.FLOAT + cost
+                    self.room -= len(text)
+                    return orjson.Fragment(text)
+            elif count == 2 and type(items[0]) in (str, bytes):
+                self.work -= CONTAINER
+                if self._secrets.hides_pair(*items):
+                    return [self.value(items[0]), MASK]
+        elif (kind is type(items[0]) is type(items[count // 2]) and kind in PLAIN_KINDS) or _seem_numbers(items):
+            if not self.cutting:
+                if count * 2 > self.room:
+                    raise TooBig
+                return self.beginning_of_numbers(items, count)
+            self.work -= 40 * CONTAINER
+            if count > _LONG and (sample := number_list_json(items[:: count // _LONG])[0]):
+                return self._long_field(
+                    items, FLOATS if b"." in sample else INTEGERS, len(sample) / (sample.count(b",") + 1)
+                )
         return self._items(items)
 
-    def _items(self, items: Collection[Any]) -> list[Any]:
-        if not self.cutting and len(items) * 2 > self.room:
+    def beginning_of_numbers(self, items: Any, count: int) -> Any:
+        """At most `count` numbers, and fewer if they cost too much to write."""
+        size = len(items)
+        rate = budget.INTEGER if type(items[size // 2]) is type(items[-1]) is int else budget.FLOAT
+        # Beyond any rollout's length, allow for the dearest case: numpy scalars, or many that are not finite.
+        if count > _LONG and count * (rate if count <= 1 << 18 or rate == budget.INTEGER else 3 * rate) > self.work:
+            self.out_of_work = True
+            count = min(count, max(self.work // 4 // rate, _LONG))
+        shown = items if count >= size else items[:count]
+        text, cost = number_list_json(shown)
+        self.work -= 2 * CONTAINER + count * rate + cost
+        if text is None:
+            return self._items(items, count)
+        self.room -= len(text)
+        if count < size:
+            text = b'%s%s"%s"]' % (text[:-1], b"," if count else b"", self._mark(size - count, "items").encode())
+        return orjson.Fragment(text)
+
+    def _items(self, items: Collection[Any], most: int | None = None) -> list[Any]:
+        count = len(items)
+        if not self.cutting and most is None and count * 2 > self.room:
             raise TooBig
+        self.work -= CONTAINER
+        held = 0
+        if count > _FEW:
+            nested = isinstance(next(iter(items)), dict | list | tuple)
+            held = self._hold_back(count * (ENTRY + CONTAINER if nested else ENTRY))
         result: list[Any] = []
-        for item in items:
-            if self.room <= 0:
-                if not self.cutting:
-                    raise TooBig
-                result.append(cut_mark(len(items) - len(result), "items"))
-                break
-            result.append(self.value(item))
+        flag = ""
+        try:
+            for item in items if most is None else islice(items, most):
+                if self.room <= 0:
+                    if not self.cutting:
+                        raise TooBig
+                    break
+                self.work -= ENTRY
+                if self.work < 0 and (count > _FEW or not self._draw_reserve()):
+                    self.out_of_work = True
+                    break
+                if flag:
+                    self.work -= budget.NEW_KEY
+                    hidden, flag = self._secrets.hides_argument(flag, item), ""
+                    if hidden:
+                        result.append(MASK)
+                        continue
+                if type(item) is str:
+                    if "-" in item and item[0] == "-":
+                        flag = item[:100]
+                    elif len(item) < _SHORT and item.isascii() and "=" not in item and ":" not in item:
+                        self.room -= len(item) + 3
+                        result.append(item)
+                        continue
+                if self.cutting and count <= _FEW:  # one huge item must leave room for those after it
+                    reserve = min(self.room // 2, 4096 * (count - len(result) - 1))
+                    self.room -= reserve
+                    result.append(self.value(item))
+                    self.room += reserve
+                else:
+                    result.append(self.value(item))
+        finally:
+            self.work += held
+        if len(result) < count:
+            result.append(self._mark(count - len(result), "items"))
         return result
 
-    def _other(self, value: Any) -> Any:
-        kind = type(value)
-        if hasattr(kind, "__pydantic_fields_set__") or hasattr(kind, "__fields_set__"):
-            # Read the fields directly: model_dump() would copy every token id and run the user's serialisers.
-            return self._mapping({**vars(value), **(getattr(value, "__pydantic_extra__", None) or {})})
-        if dataclasses.is_dataclass(kind):
-            return self._mapping({field.name: getattr(value, field.name, None) for field in dataclasses.fields(kind)})
-        if arrays.is_array(value):
-            values = arrays.array_values(value)
-            return self.value(arrays.describe_array(value) if values is None else values)
-        if arrays.is_image(value):
-            return self.value(arrays.describe_image(value))
-        if isinstance(value, Mapping):
-            return self._mapping(value)
-        if isinstance(value, tuple) and hasattr(kind, "_fields"):
-            return self._mapping(dict(zip(kind._fields, value, strict=True)))
-        if isinstance(value, list | tuple | set | frozenset | deque):
-            return self._items(value)
-        scalar = self._scalar(value)
-        return self._object(value) if scalar is None else self.value(scalar)
+    def _model(self, value: Any) -> Any:
+        # Read the fields directly: model_dump() would copy every token id and run the user's serialisers.
+        extra = getattr(value, "__pydantic_extra__", None)
+        self.work += budget.OBJECT - 2 * ENTRY - (len(extra) * budget.FLOAT if extra else 0)
+        return self._dict({**vars(value), **extra} if extra else vars(value))
+
+    def _dataclass(self, value: Any) -> Any:
+        return self._dict({field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)})
+
+    def _named_tuple(self, value: Any) -> Any:
+        return self._dict(dict(zip(type(value)._fields, value, strict=True)))
+
+    def _array(self, value: Any) -> Any:
+        self.work -= 2 * budget.OBJECT
+        if (values := arrays.array_values(value)) is None:
+            self.work -= 2 * budget.REPR
+            return self.value(arrays.describe_array(value))
+        size = math.prod(value.shape)
+        self.work -= size * budget.CONVERTED_NUMBER
+        if size > _LONG and len(values) == size and type(values[0]) is list:  # a column
+            self.work -= size * ENTRY
+        return self._sequence(values) if type(values) is list else self.value(values)
+
+    def _image(self, value: Any) -> Any:
+        return self.value(arrays.describe_image(value))
+
+    def _mapping(self, mapping: Any) -> Any:
+        if type(mapping) in _slow_types:
+            return self._too_costly(type(mapping))
+        self.work -= budget.OBJECT
+        return self._entries(mapping, self._fetched(mapping), len(mapping))
+
+    def _fetched(self, mapping: Any) -> Iterator[tuple[Any, Any]]:
+        """A mapping of the user's may compute or load each item."""
+        watch = Stopwatch()
+        for entry in mapping.items():
+            self.work -= budget.OBJECT
+            self._charge_call(type(mapping), watch.lap())
+            yield entry
+            if type(entry[1]) is not str:
+                watch.lap()
+
+    def _charge_call(self, kind: type, spent: int) -> None:
+        self.work -= spent
+        if spent > budget.SLOW_CALL and len(_slow_types) < _MAX_TYPES:
+            _slow_types.add(kind)
 
     def _scalar(self, value: Any) -> Any:
         if isinstance(value, enum.Enum):
-            return value.value if isinstance(value.value, str) else value.name
+            return self.value(value.value if isinstance(value.value, str) else value.name or repr(value))
         if isinstance(value, str):
-            return str.__str__(value)
+            return self._text(str.__str__(value))
         if isinstance(value, float):
-            return float(value)
+            return self.value(float(value))
         if isinstance(value, int):
-            return int(value) if value.bit_length() < 64 else str(value)
+            if (bits := value.bit_length()) > _MAX_INTEGER_BITS:
+                self.cut = True
+                return f"[cut: an integer of {bits} bits]"
+            self.work -= bits * bits // 500
+            return self.value(int(value) if bits < 64 else str(value))
         if isinstance(value, bytes | bytearray | memoryview):
+            self.work -= budget.REPR
+            if isinstance(value, memoryview):
+                value = value.cast("B")
             missing = len(value) - _MAX_BYTES_SHOWN
-            return repr(bytes(value[:_MAX_BYTES_SHOWN])) + (cut_mark(missing, "bytes") if missing > 0 else "")
-        if isinstance(value, os.PathLike):
-            return os.fspath(value)
-        if isinstance(value, datetime.date | datetime.time):
-            return value.isoformat()
-        return None
+            shown = repr(bytes(value[:_MAX_BYTES_SHOWN]))
+            return self._text(shown + (self._mark(missing, "bytes") if missing > 0 else ""))
+        return self.value(os.fspath(value) if isinstance(value, os.PathLike) else value.isoformat())
 
-    def _object(self, value: Any) -> Any:
-        kind: Any = type(value)
-        if kind.__repr__ is not object.__repr__ and not isinstance(value, types.SimpleNamespace):
+    def _printed(self, value: Any) -> Any:
+        kind, look = type(value), Look()
+        avoided = kind in _slow_types or look.holds_much(value)
+        self.work -= budget.REPR + look.visits * CONTAINER
+        if avoided:
+            return self._unprinted(value)
+        watch = Stopwatch()
+        try:
             text = repr(value)
-            missing = len(text) - _MAX_REPR
-            shown = self._secrets.mask_assignments(text[:_MAX_REPR])
-            return self._text(shown + (cut_mark(missing, "characters") if missing > 0 else ""))
-        public = {name: item for name, item in getattr(value, "__dict__", {}).items() if not name.startswith("_")}
-        if not public or self._object_depth >= _MAX_OBJECT_DEPTH:
-            return f"<{kind.__name__}>"
+        finally:
+            self._charge_call(kind, watch.lap())
+        shown, cost = self._secrets.scan(text[: _MAX_REPR + _OVERLAP], printed=True)
+        self.work -= cost
+        if len(text) > _MAX_REPR:
+            shown = shown[: max(len(shown) - min(len(text) - _MAX_REPR, _OVERLAP), 0)]
+            shown += self._mark(len(text) - _MAX_REPR, "characters")
+        return self._text(shown)
+
+    def _unprinted(self, value: Any) -> Any:
+        """Only what the repr is known to show: another attribute may be left out of it for a reason."""
+        kind = type(value)
+        if isinstance(value, UserList | UserString):
+            return self.value(value.data)
+        if isinstance(value, array.array):
+            return (
+                [*self._items(value[:_LONG]), self._mark(len(value) - _LONG, "items")]
+                if len(value) > _LONG
+                else self._items(value)
+            )
+        if fields := getattr(kind, "__attrs_attrs__", None):
+            return self._dict({field.name: getattr(value, field.name, None) for field in fields if field.repr is True})
+        mark = self._too_costly(kind)
+        return [mark, self.value(value.args)] if isinstance(value, BaseException) else mark
+
+    def _attributes(self, value: Any) -> Any:
+        attributes = getattr(value, "__dict__", {})
+        if self._object_depth >= _MAX_OBJECT_DEPTH:
+            return f"<{type(value).__name__}>"
+        self.work -= len(attributes) * ENTRY
+        if self.work < 0 and len(attributes) > _FEW:
+            self.work += len(attributes) * ENTRY
+            return self._too_costly(type(value))
+        if not (public := {name: item for name, item in attributes.items() if not name.startswith("_")}):
+            return f"<{type(value).__name__}>"
         self._object_depth += 1
         try:
-            return self._mapping(public)
+            return self._dict(public)
         finally:
             self._object_depth -= 1
+
+
+def _seem_numbers(items: Any) -> bool:
+    kinds = {type(items[0]), type(items[len(items) // 2]), type(items[-1])}
+    return all(map(is_numpy_number, kinds - PLAIN_KINDS))
+
+
+def _reader_for(value: Any) -> Callable[[Walk, Any], Any]:
+    kind: Any = type(value)
+    if hasattr(kind, "__pydantic_fields_set__") or hasattr(kind, "__fields_set__"):
+        return Walk._model
+    if dataclasses.is_dataclass(kind):
+        return Walk._dataclass
+    if arrays.is_array(value):
+        return Walk._array
+    if arrays.is_image(value):
+        return Walk._image
+    if kind in (OrderedDict, defaultdict):
+        return Walk._dict
+    if issubclass(kind, Mapping):
+        return Walk._mapping
+    if issubclass(kind, tuple) and hasattr(kind, "_fields"):
+        return Walk._named_tuple
+    if issubclass(kind, list | tuple):
+        return Walk._sequence
+    if issubclass(kind, set | frozenset | deque):
+        return Walk._items
+    scalars = (enum.Enum, str, float, int, bytes, bytearray, memoryview, os.PathLike, datetime.date, datetime.time)
+    if issubclass(kind, scalars):
+        return Walk._scalar
+    if kind.__repr__ is object.__repr__ or issubclass(kind, types.SimpleNamespace):
+        return Walk._attributes
+    return Walk._printed
+
+
+def _choose_reader(value: Any) -> Callable[[Walk, Any], Any]:
+    if len(_readers) >= _MAX_TYPES:
+        _readers.clear()
+    reader = _readers[type(value)] = _reader_for(value)
+    return reader

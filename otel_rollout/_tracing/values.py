@@ -1,38 +1,56 @@
 """Users' values as attributes and as numbers."""
 
 import hashlib
+import math
 import numbers
 from collections.abc import Mapping
 from typing import Any
 
 import orjson
 
+from otel_rollout._interruptions import reraise_interruption
 from otel_rollout._payload import arrays
 from otel_rollout._payload.encoder import Encoder
-from otel_rollout._payload.secrets import MASK
+from otel_rollout._payload.secrets import MASK, SecretKeys
 from otel_rollout._payload.walk import clean_text
 
-_attribute_encoder = Encoder(64_000)
-_prompt_encoder = Encoder(8 << 20)
+_ATTRIBUTE_LIMIT = 64_000
 
 
-def attribute_value(value: Any) -> Any:
+class _TextAsItIs(SecretKeys):
+    """Prompts that differ only in something like a credential are still different prompts."""
+
+    def scan(self, text: str, allowance: float = math.inf, printed: bool = False) -> tuple[str, int]:
+        return super().scan(text, allowance, printed) if printed else (text, 0)
+
+
+_attribute_encoder = Encoder(_ATTRIBUTE_LIMIT, quiet=True)
+_prompt_encoder = Encoder(8 << 20, secrets=_TextAsItIs(), quiet=True)
+
+
+def attribute_value(value: Any, encoder: Encoder | None = None) -> Any:
     """Keep native types, unwrap numpy and tensor scalars, and write anything else as JSON text."""
     if arrays.is_array(value) and not value.shape and (item := arrays.array_values(value)) is not None:
         value = item
     if isinstance(value, bool):
         return value
     if isinstance(value, int):
-        return int(value) if -(2**63) <= value < 2**63 else str(value)
+        return int(value) if -(2**63) <= value < 2**63 else _attribute_text(value, encoder)
     if isinstance(value, float):
         return float(value)
-    text = _attribute_encoder.encode(value)
+    return _attribute_text(value, encoder)
+
+
+def _attribute_text(value: Any, encoder: Encoder | None) -> Any:
+    small = _attribute_encoder if encoder is None else Encoder(_ATTRIBUTE_LIMIT, secrets=encoder.secrets, quiet=True)
+    text = small.encode(value)
     return orjson.loads(text.encode()) if text.startswith('"') else str(text)
 
 
 def attribute_values(attributes: Mapping[str, Any], encoder: Encoder) -> dict[str, Any]:
     cleaned = ((clean_text(str(key)), value) for key, value in attributes.items() if value is not None)
-    return {key: MASK if encoder.secrets.hides(key, value) else attribute_value(value) for key, value in cleaned}
+    hides = encoder.secrets.hides
+    return {key: MASK if hides(key, value) else attribute_value(value, encoder) for key, value in cleaned}
 
 
 def as_number(value: Any) -> float | None:
@@ -41,7 +59,8 @@ def as_number(value: Any) -> float | None:
         if arrays.is_array(value):
             value = value.item()
         return float(value) if isinstance(value, numbers.Number | str) else None  # type: ignore[arg-type]
-    except (TypeError, ValueError, OverflowError, RuntimeError, AttributeError):
+    except (TypeError, ValueError, OverflowError, RuntimeError, AttributeError) as error:
+        reraise_interruption(error)
         return None
 
 
@@ -55,7 +74,8 @@ def field_of(value: Any, name: str) -> Any:
         return value.get(name)
     try:
         return getattr(value, name, None)
-    except Exception:  # the user's own __getattr__
+    except Exception as error:  # the user's own __getattr__
+        reraise_interruption(error)
         return None
 
 
