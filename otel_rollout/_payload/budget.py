@@ -7,11 +7,17 @@ The walk counts these instead of reading a clock, so a value is cut at the same 
 import gc
 import time
 
-TOTAL = 28_000_000
+TOTAL = 8_500_000
 # For the beginning of a container that cannot be recorded whole anyway.
-PREVIEW = 4_000_000
+PREVIEW = 3_500_000
 # Kept back for the small values after a large one, by depth: a call's arguments, their members, and all below.
-RESERVES = (2_000_000, 1_000_000, 500_000)
+RESERVES = (1_000_000, 400_000, 200_000)
+
+# What a trace exists to record is paid for on top: the numbers of a 128k-token rollout, and one long chat.
+ROLLOUT = 11_000_000
+CHAT_MESSAGES = 2500
+MESSAGE = 20_000
+MESSAGE_TEXT = 75_000
 
 CONTAINER = 700
 ENTRY = 170
@@ -19,12 +25,12 @@ NEW_KEY = 2500
 OBJECT = 1200
 LONG_TEXT = 300
 ASCII_CHARACTER = 1
-OTHER_CHARACTER = 8
+OTHER_CHARACTER = 10
 SCANNED_CHARACTER = 5
 INTEGER = 12
 FLOAT = 35
 CONVERTED_NUMBER = 20
-REPR = 6000
+REPR = 7000
 
 # The user's own code has no nominal price. It is charged its CPU time when that is more than ordinary.
 ORDINARY_CALL = 30_000

@@ -26,10 +26,15 @@ _STRUCTURAL = frozenset(
 _SCALARS = (int, float, bool)
 
 
+_OURS = frozenset(value for value in vars(keys).values() if isinstance(value, str) and value.startswith("rollout.")) - {
+    keys.STATIC_PREFIX,
+    keys.ADVANTAGE,
+}
+_OUR_PREFIXES = (keys.REWARD_PART_PREFIX, keys.SETUP_PREFIX)
+
+
 def _is_content(key: str) -> bool:
-    return key not in _STRUCTURAL and (
-        not key.startswith("rollout.") or key.startswith((keys.ANNOTATION_PREFIX, keys.STATIC_PREFIX))
-    )
+    return key not in _STRUCTURAL and key not in _OURS and not key.startswith(_OUR_PREFIXES)
 
 
 def _parsed(text: str) -> Any:

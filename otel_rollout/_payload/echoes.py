@@ -62,13 +62,15 @@ def without(text: str, forms: set[str]) -> str:
 
 def _without_beginnings(text: str, form: str) -> str:
     """A server or a caller may have cut the message short in the middle of the credential."""
+    scheme = re.match("[A-Za-z]+( |%20)", form)
+    scheme_length = scheme.end() + 2 if scheme else 0
     start = 0
     while (start := text.find(form[:_SHORTEST], start)) >= 0:
         length = _SHORTEST
         while length < len(form) and text[start + length : start + length + 1] == form[length]:
             length += 1
         rest = text[start + length :]
-        past_scheme = length > form.find(" ") + 1 and length > form.find("%20") + 3
+        past_scheme = length > scheme_length
         if past_scheme and (
             not rest.strip(".…\"' ")
             or length >= 2 * _SHORTEST_PART

@@ -39,14 +39,18 @@ class Encoder:
         *,
         secrets: SecretKeys | None = None,
         quiet: bool = False,
+        hurried: bool = True,
     ) -> None:
-        """`secrets` stands in for the two lists of keys. A `quiet` encoder is not for arguments, so gives no advice."""
+        """`secrets` stands in for the two lists of keys. A `quiet` encoder is not for arguments, so gives no advice.
+
+        One that is not `hurried` may take seconds, for work outside the training loop.
+        """
         self.limit = limit
         self.secrets = SecretKeys(mask_keys, keep_keys) if secrets is None else secrets
         self.mask = mask
         self._quiet = quiet
         # Whoever raises the limit asks for larger payloads, and so for the time that they take.
-        self._work = budget.TOTAL * max(limit, _USUAL_LIMIT) // _USUAL_LIMIT
+        self._work = budget.TOTAL * max(limit, _USUAL_LIMIT) // _USUAL_LIMIT * (1 if hurried else 200)
 
     def encode(self, value: object) -> JsonText:
         text = self.encode_unmasked(value)
@@ -93,7 +97,7 @@ class Encoder:
         # Sizes are estimates from samples, so the result is checked and the aim lowered if it missed.
         room = int(self.limit * 0.98)
         for attempt in range(8):
-            walk = Walk(room, self.secrets, max(work * 2 // 3, budget.PREVIEW >> attempt), cutting=True)
+            walk = Walk(room, self.secrets, max(work * 7 // 8, budget.PREVIEW >> attempt), cutting=True)
             work -= walk.work
             tree = walk.value(value)
             share_out(walk.long_fields, max(walk.room, 0))
@@ -108,14 +112,15 @@ class Encoder:
 
     def _render(self, fields: list[LongField], work: int) -> int:
         """Smallest first, each on an equal part of the work that is left. Returns the rest."""
+        credit = budget.ROLLOUT
         for position, field in enumerate(sorted(fields, key=attrgetter("share"))):
             walk = Walk(self.limit * 2, self.secrets, work // (len(fields) - position))
-            work -= walk.work
+            work, walk.number_credit = work - walk.work, credit
             count = min(round(field.share / field.bytes_per_item), len(field.value))
             try:
                 beginning = walk.beginning_of_text if field.rank == TEXT else walk.beginning_of_numbers
                 field.recorded = beginning(field.value, count)
             except TooBig:  # something large hid among the numbers
                 field.recorded = "[cut: too large to record]"
-            work += walk.work
+            work, credit = work + walk.work, walk.number_credit
         return work

@@ -4,7 +4,7 @@ Every search starts from one literal character, which `re` scans for ten times f
 """
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 from otel_rollout._payload import shapes
 from otel_rollout._payload.shapes import LISTED, MASK, SECRET, SECRET_IF_OPAQUE
@@ -12,7 +12,7 @@ from otel_rollout._payload.shapes import LISTED, MASK, SECRET, SECRET_IF_OPAQUE
 Found = tuple[int, int] | None
 
 # Nominal nanoseconds, as in budget.py.
-_SEARCH_COST, _ANCHOR_COST, _CANDIDATE_COST = 300, 60, 3000
+_SEARCH_COST, _ANCHOR_COST, _CANDIDATE_COST = 400, 70, 3000
 
 _FOLD = bytes.maketrans(b"ABCDEFGHIJKLMNOPQRSTUVWXYZ='\\", b'abcdefghijklmnopqrstuvwxyz:""')
 _FOLD_PAIRS = _FOLD.replace(b",", b":")
@@ -32,6 +32,7 @@ _TEXT_MEMBER = re.compile(r"""["'] ?[,\]})]""")
 _PLACEHOLDER = re.compile(r"\$\{?[A-Za-z_]+\}?$|\$[{(]|\{[\w.]*\}?$|<[\w -]+>$|%s$|[*.xX]+$|(?i:your[_ -])|\[masked")
 _NUMBER_OR_FLAG = re.compile(r"(?:[-+]?[\d.]+(?:e[-+]?\d+)?|True|False|None|true|false|null)\.?")
 _EXPRESSION = re.compile(r"[A-Za-z_][\w.]*[(\[]|[A-Za-z_]+(?:\.[A-Za-z_]+)+$|[(\[{]")
+_NAME_IN_WORDS = re.compile(r"(?i:api|access|secret) [Kk]ey$")
 _IN_QUERY_ONLY = re.compile(r"(?:key|sig|pass|jwt|.*signature)")
 
 _URL_USER = re.compile(r""":(?://|\\/\\/)([^/\s"\\?#]{1,600})@""")
@@ -41,7 +42,9 @@ _DASHED = re.compile(
     r"|(?P<pem>----BEGIN [A-Z ]{0,20}PRIVATE KEY-----))"
 )
 _AFTER_FLAG = re.compile(r"""(?:\\{0,7}["'], ?| +|=)(\\{0,7}["'])?""")
-_UNDERSCORED = re.compile(r"_(?:(?<=\bhf_)|(?<=\bgh[pousr]_)|(?<=\bgsk_)|(?<=\bgithub_pat_))([A-Za-z0-9]{20}\w*)")
+_UNDERSCORED = re.compile(
+    r"_(?=\w{20})(?:(?<=\bhf_)|(?<=\bgh[pousr]_)|(?<=\bgsk_)|(?<=\bgithub_pat_))([A-Za-z0-9]{20}\w*)"
+)
 _BEARER = re.compile(r"Bearer ([\w.~+/=-]{8,})")
 _JWT = re.compile(r"J(?<=\beyJ)([\w-]{10,600}\.eyJ[\w.-]+)")
 
@@ -106,21 +109,56 @@ def hides_after_flag(flag: str, verdict: int, value: str) -> bool:
 
 
 class Scanner:
-    def __init__(self, verdict: Callable[[str], int], listed: Iterable[str]) -> None:
+    def __init__(self, verdict: Callable[[str], int], listed: Collection[str]) -> None:
         self.verdict = verdict
         self.spaced_names = [name for name in listed if " " in name]
         names = [_folded(word) for word in shapes.LAST_WORDS]
         for name in filter(None, map(shapes.letters_of, listed)):
             names.append(b"[ _.-]?".join(re.escape(bytes([byte])) for byte in _folded(name)))
-        firsts = re.escape(
-            bytes({_folded(name)[0] for name in (*shapes.LAST_WORDS, *map(shapes.letters_of, listed)) if name})
+        self.separators = re.compile(b':[ "]{0,9}(?:%s)' % b"|".join(names))
+        # A first look at the three characters before each separator, which clears nearly all text.
+        endings = {word[-3:] for word in shapes.LAST_WORDS}
+        for name in filter(None, map(shapes.letters_of, listed)):
+            endings.add(f".[{re.escape(name[-2:-1])} _.-]{name[-1]}" if name[1:] else f"..{name}")
+        last = "".join({ending[-1] for ending in endings})
+        ending = f"(?i:{'|'.join(sorted(endings))})"
+        after_name = (
+            rf"""(?<=[{last}{last.upper()}"' ].)(?:(?<={ending}.)|(?<={ending}["' ].)|(?<=["' ] .)|(?<=\\["'].))"""
         )
-        self.separators = re.compile(b':[ "]{0,9}(?=[%s])(?:%s)' % (firsts, b"|".join(names)))
+        if not listed:  # a sort's or a function's key is common in code, and never a credential
+            after_name += r"(?<!\(key.)(?<!, key.)"
+        looks = {
+            ":": ":" + after_name,
+            "=": "=" + after_name,
+            "'": rf"'(?=,)(?:(?<={ending}.)|(?<={ending}\\.))",
+            '"': rf'"(?=,)(?:(?<={ending}.)|(?<=\\.))',
+            "@": _URL_USER.pattern,
+            "-": r"-(?:[-u]|(?<=[kabpst]-)(?:(?<=\bsk-)|(?<=xox.-)|(?<=glpat-)))",
+            "_": _UNDERSCORED.pattern,
+            "B": "Bearer ",
+            "J": "J(?<=eyJ)",
+        }
+        if any(len(name) < 3 for name in listed):  # too short to look behind at the start of a text
+            looks[":"], looks["="] = ":", "="
+        self._looks = [(anchor, re.compile(pattern, re.DOTALL).search) for anchor, pattern in looks.items()]
 
     def scan(self, text: str, allowance: float, printed: bool) -> tuple[str, int]:
         """The masked text and its cost. `printed` text is an error or a repr, so a bare word in it is no variable."""
+        suspects, size, cost = "", len(text), 2 * _SEARCH_COST
+        for anchor, search in self._looks:
+            if anchor in text:
+                cost += _SEARCH_COST + size
+                if size > 1000:
+                    cost += text[::31].count(":" if anchor == "@" else anchor) * 31 * _ANCHOR_COST
+                    if cost > allowance:
+                        raise TooCostly
+                if search(text):
+                    suspects += anchor
+        if not suspects:
+            return text, cost
         scan = _Scan(self, text, allowance, printed)
-        if not (spans := scan.spans()):
+        scan.cost = cost
+        if not (spans := scan.spans(suspects)):
             return text, scan.cost
         pieces: list[str] = []
         done = 0
@@ -146,14 +184,14 @@ class _Scan:
 
     def _search(self, pattern: re.Pattern[str], anchor: str) -> Iterator[re.Match[str]]:
         text = self._text
-        self._charge(_SEARCH_COST + len(text) // 2 + text[::31].count(anchor) * min(len(text), 31) * _ANCHOR_COST // 2)
+        self._charge(_SEARCH_COST + len(text) + text[::31].count(anchor) * min(len(text), 31) * _ANCHOR_COST // 2)
         return pattern.finditer(text)
 
-    def spans(self) -> list[tuple[int, int]]:
+    def spans(self, suspects: str) -> list[tuple[int, int]]:
         text = self._text
         spans: list[tuple[int, int]] = []
-        pairs = ("(" in text or "[" in text) and ("'" in text or '"' in text)
-        if pairs or ":" in text or "=" in text:
+        pairs = "'" in suspects or '"' in suspects
+        if pairs or ":" in suspects or "=" in suspects:
             probe = _folded(text, _FOLD_PAIRS if pairs else _FOLD)
             self._charge(_SEARCH_COST + len(text) * 2 + probe[::31].count(b":") * min(len(text), 31) * _ANCHOR_COST)
             separators = []
@@ -163,12 +201,12 @@ class _Scan:
             for position in reversed(separators):
                 if (not spans or position >= spans[-1][1]) and (found := self._assignment(position)):
                     spans.append(found)
-        if "@" in text:
+        if "@" in suspects:
             for match in self._search(_URL_USER, ":"):
                 self._charge(_CANDIDATE_COST)
                 if (":" in match[1] or shapes.is_opaque(match[1])) and not _PLACEHOLDER.match(match[1].split(":")[-1]):
                     spans.append(match.span(1))
-        if "-" in text:
+        if "-" in suspects:
             done = 0
             for match in self._search(_DASHED, "-"):
                 self._charge(_CANDIDATE_COST)
@@ -176,7 +214,7 @@ class _Scan:
                     spans.append(found)
                     done = found[1]
         for anchor, pattern in (("_", _UNDERSCORED), ("B", _BEARER), ("J", _JWT)):
-            if anchor in text:
+            if anchor in suspects:
                 for match in self._search(pattern, anchor):
                     self._charge(_CANDIDATE_COST)
                     if anchor != "B":
@@ -219,6 +257,8 @@ class _Scan:
         if named[3] == "\\" and key[0] in "nrt":  # an escaped line break before a header's name
             key = key[1:]
         verdict = self._scanner.verdict(key)
+        if not verdict and _NAME_IN_WORDS.search(before[-16:]):
+            verdict = SECRET_IF_OPAQUE
         for name in self._scanner.spaced_names:
             if before.rstrip("\"'\\ ").lower().endswith(name.lower()):
                 verdict = LISTED

@@ -6,6 +6,7 @@ import datetime
 import enum
 import math
 import os
+import re
 import types
 from collections import OrderedDict, UserList, UserString, defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -34,7 +35,11 @@ _MAX_TYPES = 2000
 _LONG = 200
 _SHORT = 16  # shorter text can give a credential only after "=" or ":"
 _FEW = 32
+_MAX_MESSAGE = 50_000
+_MAX_ROLLOUT = 1 << 18
 _OVERLAP = 700  # masked beyond a cut, so that the cut cannot hide what gives a credential away
+
+_may_give_a_credential = re.compile("[:=_'\"BJ-]").search
 
 _readers: dict[type, Callable[["Walk", Any], Any]] = {}
 _slow_types: set[type] = set()
@@ -61,6 +66,9 @@ class Walk:
     # Defaults on the class, since most walks are tiny and never touch them.
     cut = False
     out_of_work = False
+    number_credit = budget.ROLLOUT
+    _text_credit = 0
+    _chat_credit = budget.CHAT_MESSAGES
     _object_depth = 0
     _reserves: tuple[int, ...] = budget.RESERVES
 
@@ -132,29 +140,40 @@ class Walk:
 
     def _text(self, text: str) -> Any:
         size = len(text)
+        if size < 80 and text.isascii() and not _may_give_a_credential(text):
+            self.room -= size + 3
+            return text
         if self.cutting:
             if size > _LONG:
-                self.work -= 10 * CONTAINER
+                self.work -= 4 * CONTAINER + min(size, _MAX_REPR) * budget.SCANNED_CHARACTER
                 sample = clean_text(text[:: size // _LONG])
                 return self._long_field(text, TEXT, (len(orjson.dumps(sample)) - 2) / len(sample))
-        elif size > self.room:
-            raise TooBig
+        elif size > self.room and (self.room < self.work // 4 or self._text_credit > 0):
+            raise TooBig  # with more room than that, it is the work that cuts it
+        if size > _MAX_REPR and (size > _MAX_MESSAGE or self._text_credit <= 0):
+            text = self.beginning_of_text(text, size)
+            self.room -= len(text) + 3
+            return text
         self.room -= size + 3
-        if size > _MAX_REPR or not text.isascii():
-            return self.beginning_of_text(text, size)
         if (cost := self._secrets.harmless.get(hash(text))) is None:
             text, cost = self._secrets.scan(text)
-        self.work -= LONG_TEXT + size + cost
+        if not text.isascii():
+            text = clean_text(text)
+            cost += size * budget.OTHER_CHARACTER
+        if self._text_credit > 0:
+            self._text_credit -= size + cost
+        else:
+            self.work -= LONG_TEXT + size + cost
         return text
 
     def beginning_of_text(self, text: str, count: int) -> str:
         """At most `count` characters, and fewer if they cost too much to mask and write."""
         rate = budget.ASCII_CHARACTER if text.isascii() else budget.OTHER_CHARACTER
-        if count > _MAX_REPR and count * (rate + 2) > self.work:
+        if count > _MAX_REPR and count * (rate + 1) > self.work:
             count = self._affordable(count, rate + budget.SCANNED_CHARACTER)
         while True:
             shown = text if count >= len(text) else text[: count + _OVERLAP]
-            allowance = math.inf if count <= _MAX_REPR else max(self.work * 2 // 3, 10 * budget.REPR)
+            allowance = math.inf if count <= _MAX_REPR else max(self.work - count * rate, 10 * budget.REPR)
             try:
                 cost = self._secrets.harmless.get(hash(shown))
                 masked, cost = self._secrets.scan(shown, allowance) if cost is None else (shown, cost)
@@ -162,8 +181,8 @@ class Walk:
                     break
             except TooCostly:
                 pass
-            self.work -= int(allowance) // 2
-            count = self._affordable(count // 4, 20 * budget.SCANNED_CHARACTER)
+            self.work -= int(allowance) * 2 // 3
+            count = self._affordable(count // 4, 2 * budget.SCANNED_CHARACTER)
         self.work -= LONG_TEXT + cost + len(shown) * rate
         if count >= len(text):
             return clean_text(masked)
@@ -308,19 +327,44 @@ class Walk:
                 return self._long_field(
                     items, FLOATS if b"." in sample else INTEGERS, len(sample) / (sample.count(b",") + 1)
                 )
+        if _FEW < count <= 2 * self._chat_credit and _is_message(items[0]) and _is_message(items[-1]):
+            return self._chat(items)
         return self._items(items)
+
+    def _chat(self, messages: Any) -> list[Any]:
+        texts = [each.get("content") for each in messages[::_FEW] if type(each) is dict]
+        if (
+            not self.cutting
+            and len(texts) > 8
+            and min(len(t) if type(t) is str else 0 for t in texts) * len(messages) > 2 * self.room
+        ):
+            raise TooBig  # before the work of masking what will not fit
+        paid = min(len(messages), self._chat_credit)
+        self._chat_credit -= paid
+        before, outer_credit = self.work, self._text_credit
+        self.work += paid * budget.MESSAGE
+        self._text_credit = paid * budget.MESSAGE_TEXT
+        try:
+            return self._items(messages)
+        finally:
+            self.work, self._text_credit = min(self.work, before), outer_credit
 
     def beginning_of_numbers(self, items: Any, count: int) -> Any:
         """At most `count` numbers, and fewer if they cost too much to write."""
         size = len(items)
-        rate = budget.INTEGER if type(items[size // 2]) is type(items[-1]) is int else budget.FLOAT
+        rate = budget.INTEGER if hasattr(items[size // 2], "__index__") else budget.FLOAT
+        on_credit = count * rate <= self.number_credit and size <= _MAX_ROLLOUT
         # Beyond any rollout's length, allow for the dearest case: numpy scalars, or many that are not finite.
-        if count > _LONG and count * (rate if count <= 1 << 18 or rate == budget.INTEGER else 3 * rate) > self.work:
+        if not on_credit and count > _LONG and count * rate * (1 if size <= _MAX_ROLLOUT else 2) > self.work:
             self.out_of_work = True
-            count = min(count, max(self.work // 4 // rate, _LONG))
+            count = min(count, max(self.work // 3 // rate, _LONG))
         shown = items if count >= size else items[:count]
         text, cost = number_list_json(shown)
-        self.work -= 2 * CONTAINER + count * rate + cost
+        if on_credit and text:
+            self.number_credit -= count * rate
+            self.work -= 2 * CONTAINER
+        else:
+            self.work -= 2 * CONTAINER + count * rate + cost
         if text is None:
             return self._items(items, count)
         self.room -= len(text)
@@ -332,7 +376,7 @@ class Walk:
         count = len(items)
         if not self.cutting and most is None and count * 2 > self.room:
             raise TooBig
-        self.work -= CONTAINER
+        self.work -= 2 * CONTAINER
         held = 0
         if count > _FEW:
             nested = isinstance(next(iter(items)), dict | list | tuple)
@@ -393,7 +437,8 @@ class Walk:
             self.work -= 2 * budget.REPR
             return self.value(arrays.describe_array(value))
         size = math.prod(value.shape)
-        self.work -= size * budget.CONVERTED_NUMBER
+        if self.cutting or size <= _LONG or size * budget.INTEGER > self.number_credit:
+            self.work -= size * budget.CONVERTED_NUMBER
         if size > _LONG and len(values) == size and type(values[0]) is list:  # a column
             self.work -= size * ENTRY
         return self._sequence(values) if type(values) is list else self.value(values)
@@ -493,6 +538,11 @@ class Walk:
             return self._dict(public)
         finally:
             self._object_depth -= 1
+
+
+def _is_message(item: Any) -> bool:
+    fields = item if isinstance(item, dict) else getattr(item, "__dict__", None) or getattr(item, "__slots__", ())
+    return "role" in fields or "content" in fields or "from" in fields
 
 
 def _seem_numbers(items: Any) -> bool:
