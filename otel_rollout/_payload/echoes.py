@@ -55,20 +55,19 @@ def without(text: str, forms: set[str]) -> str:
     ordered = sorted(forms, key=lambda form: (-len(form), form))
     for form in ordered:
         text = text.replace(form, MASK)
-    for form in ordered:
-        text = _without_beginnings(text, form)
+    for head in sorted({form[:_SHORTEST] for form in forms}):
+        if head in text:
+            text = _without_beginnings(text, head, [form for form in ordered if form.startswith(head)])
     return text
 
 
-def _without_beginnings(text: str, form: str) -> str:
+def _without_beginnings(text: str, head: str, forms: list[str]) -> str:
     """A server or a caller may have cut the message short in the middle of the credential."""
-    scheme = re.match("[A-Za-z]+( |%20)", form)
+    scheme = re.match("[A-Za-z]+( |%20)", forms[0])
     scheme_length = scheme.end() + 2 if scheme else 0
     start = 0
-    while (start := text.find(form[:_SHORTEST], start)) >= 0:
-        length = _SHORTEST
-        while length < len(form) and text[start + length : start + length + 1] == form[length]:
-            length += 1
+    while (start := text.find(head, start)) >= 0:
+        length = max(_shared_length(text[start : start + len(form)], form) for form in forms)
         rest = text[start + length :]
         past_scheme = length > scheme_length
         if past_scheme and (
@@ -79,3 +78,7 @@ def _without_beginnings(text: str, form: str) -> str:
             text = text[:start] + MASK + rest
         start += 1
     return text
+
+
+def _shared_length(text: str, form: str) -> int:
+    return next((index for index, character in enumerate(text) if character != form[index]), len(text))

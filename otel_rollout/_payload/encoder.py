@@ -111,10 +111,11 @@ class Encoder:
         return b'"[cut: too large to record]"'
 
     def _render(self, fields: list[LongField], work: int) -> int:
-        """Smallest first, each on an equal part of the work that is left. Returns the rest."""
+        """Smallest first, so that a huge field cannot use up a modest one's work. Returns the rest."""
         credit = budget.ROLLOUT
         for position, field in enumerate(sorted(fields, key=attrgetter("share"))):
-            walk = Walk(self.limit * 2, self.secrets, work // (len(fields) - position))
+            part = max(work // (len(fields) - position), min(work, budget.PREVIEW // 10))
+            walk = Walk(self.limit * 2, self.secrets, part)
             work, walk.number_credit = work - walk.work, credit
             count = min(round(field.share / field.bytes_per_item), len(field.value))
             try:
