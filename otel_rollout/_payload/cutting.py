@@ -19,11 +19,17 @@ class LongField:
     rank: int
     bytes_per_item: float
     share: float
+    # An argument or one of its members.
+    shallow: bool
     recorded: Any = None
 
 
 def share_out(fields: list[LongField], room: float) -> None:
     """Shrink the largest first: logprobs, then ids, then text. Modest fields are touched only after all three."""
+    # Small arguments stay whole even beside thousands of fields of their own size.
+    spared = {id(field) for field in [each for each in fields if each.shallow and each.share <= room / 128][:32]}
+    room -= sum(field.share for field in fields if id(field) in spared)
+    fields = [field for field in fields if id(field) not in spared]
     modest = room / 16
     for rank in (FLOATS, INTEGERS, TEXT):
         ranked = [field for field in fields if field.rank == rank]

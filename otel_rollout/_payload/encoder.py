@@ -113,7 +113,7 @@ class Encoder:
     def _render(self, fields: list[LongField], work: int) -> int:
         """Smallest first, so that a huge field cannot use up a modest one's work. Returns the rest."""
         credit = budget.ROLLOUT
-        for position, field in enumerate(sorted(fields, key=attrgetter("share"))):
+        for position, field in enumerate(sorted(fields, key=lambda field: field.share / (16 if field.shallow else 1))):
             part = max(work // (len(fields) - position), min(work, budget.PREVIEW // 10))
             walk = Walk(self.limit * 2, self.secrets, part)
             work, walk.number_credit = work - walk.work, credit

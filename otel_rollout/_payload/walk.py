@@ -195,7 +195,8 @@ class Walk:
 
     def _long_field(self, value: Any, rank: int, bytes_per_item: float) -> LongField:
         self.room -= 50
-        self.long_fields.append(LongField(value, rank, bytes_per_item, bytes_per_item * len(value)))
+        shallow = len(self._ancestors) <= (2 if rank == TEXT else 3)
+        self.long_fields.append(LongField(value, rank, bytes_per_item, bytes_per_item * len(value), shallow))
         return self.long_fields[-1]
 
     def _dict(self, mapping: dict[Any, Any]) -> dict[str, Any]:
@@ -258,7 +259,9 @@ class Walk:
             for key, item in entries:
                 if self.room <= 0 and not self.cutting:
                     raise TooBig
-                if self.room <= 0 or (self.work < 0 and (held or not self._draw_reserve())):
+                if self.room <= 0 or (
+                    self.work < 0 and (held or self._loads_slowly(mapping) or not self._draw_reserve())
+                ):
                     self.out_of_work |= self.room > 0
                     result["..."] = self._mark(max(left, 1), "keys")
                     break
@@ -273,6 +276,10 @@ class Walk:
         finally:
             self.work += held
         return result
+
+    def _loads_slowly(self, mapping: Mapping[Any, Any]) -> bool:
+        """The reserves are for small values, and cannot pay for more items like the last one."""
+        return not isinstance(mapping, dict) and self.work < -budget.ORDINARY_CALL
 
     def _hold_back(self, least_cost: int) -> int:
         """A container that cannot be whole gets only a preview. Returns the work to hand back after it."""
