@@ -3,16 +3,21 @@
 import threading
 import time
 from collections.abc import Sequence
+from typing import Any
 
-from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor
+from opentelemetry.sdk.trace import Event, ReadableSpan, SpanProcessor
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, SpanExportResult
+from opentelemetry.trace import Link, Status
 
 from otel_rollout import _keys as keys
 from otel_rollout._guard import guarded, say
 from otel_rollout._interruptions import reraise_interruption
 from otel_rollout._journal.records import merge_text
+from otel_rollout._journal.sdk_spans import filtered_status
+from otel_rollout._payload.content_filter import ContentFilter
 from otel_rollout._payload.encoder import JsonText
-from otel_rollout._tracing.token_text import DecodedText, Decoder
+from otel_rollout._recorder import Recorder
+from otel_rollout._tracing.token_text import DecodedText
 
 _MAX_QUEUE = 65_536
 
@@ -40,19 +45,33 @@ def _with_text(span: ReadableSpan, text: DecodedText) -> ReadableSpan:
     for key, payload in ((keys.INPUT, text.input), (keys.OUTPUT, output)):
         if payload:
             attributes[key] = JsonText(payload, "utf-8")
-    same = ("name", "context", "parent", "resource", "events", "links", "kind", "status", "start_time", "end_time")
-    return ReadableSpan(
-        **{name: getattr(span, name) for name in same},
-        attributes=attributes,
-        instrumentation_scope=span.instrumentation_scope,
+    return _changed(span, attributes=attributes)
+
+
+def _filtered(span: ReadableSpan, content_filter: ContentFilter) -> ReadableSpan:
+    """As the journal stores it: other libraries and the OpenTelemetry API put in what they like."""
+    keep = content_filter.attributes
+    return _changed(
+        span,
+        attributes=keep(span.attributes or {}),
+        events=[Event(each.name, keep(each.attributes or {}), each.timestamp) for each in span.events],
+        links=[Link(each.context, keep(each.attributes or {})) for each in span.links],
+        status=span.status
+        if span.status.is_ok
+        else Status(span.status.status_code, filtered_status(span, content_filter)),
     )
 
 
+def _changed(span: ReadableSpan, **changes: Any) -> ReadableSpan:
+    same = ("name", "context", "parent", "resource", "events", "links", "kind", "status", "start_time", "end_time")
+    return ReadableSpan(**{name: getattr(span, name) for name in (*same, "instrumentation_scope")} | changes)
+
+
 class InProcessExport(SpanProcessor):
-    def __init__(self, exporter: SpanExporter, decoder: Decoder) -> None:
+    def __init__(self, exporter: SpanExporter, recorder: Recorder) -> None:
         self._counting = _Counting(exporter)
         self._batches = BatchSpanProcessor(self._counting, max_queue_size=_MAX_QUEUE)
-        self._decoder = decoder
+        self._recorder = recorder
         self._ended = 0
         self._closed = False
 
@@ -61,7 +80,8 @@ class InProcessExport(SpanProcessor):
             if self._closed or not span.context.trace_flags.sampled:
                 return
             self._ended += 1
-            if job := self._decoder.jobs.get(span.context.span_id):
+            span = _filtered(span, self._recorder.content_filter)
+            if job := self._recorder.decoder.jobs.get(span.context.span_id):
                 job.listeners.append(lambda text: self._batches.on_end(_with_text(span, text)))
             else:
                 self._batches.on_end(span)

@@ -1,11 +1,13 @@
 """What span-making code needs from the set-up, and the one place that holds the current one."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from opentelemetry.trace import Tracer
 
 from otel_rollout import _keys as keys
 from otel_rollout._identity import RunRef
+from otel_rollout._payload.content_filter import ContentFilter
 from otel_rollout._payload.encoder import Encoder
 from otel_rollout._settings import Settings
 from otel_rollout._tracing.token_text import Decoder
@@ -20,7 +22,7 @@ class Recorder:
     def __init__(self, tracer: Tracer, settings: Settings) -> None:
         self.tracer = tracer
         self.settings = settings
-        self.encoder = Encoder(settings.max_payload_bytes, settings.mask_keys)
+        self._set_encoders(None)
         self.decoder = Decoder()
         self.captures = settings.capture_content
         self.decodes = False
@@ -28,6 +30,15 @@ class Recorder:
         self.deferred_tracer: DeferredTracer | None = None
         self.tokenizer: Any = None
         self.base_attributes = {keys.EXPERIMENT: settings.experiment_name} if settings.experiment_name else {}
+
+    def _set_encoders(self, mask: Callable[[Any], Any] | None) -> None:
+        settings = self.settings
+        self.encoder = Encoder(settings.max_payload_bytes, settings.mask_keys, mask, settings.keep_keys)
+        # For the decoder's thread, which need not hurry.
+        self.background_encoder = Encoder(
+            settings.max_payload_bytes, mask=mask, secrets=self.encoder.secrets, quiet=True, hurried=False
+        )
+        self.content_filter = ContentFilter(self.encoder, settings.capture_content)
 
     @property
     def run_ref(self) -> RunRef:

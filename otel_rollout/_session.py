@@ -20,8 +20,8 @@ from otel_rollout._in_process import InProcessExport
 from otel_rollout._journal.deferred import DeferredTracer
 from otel_rollout._journal.layout import RunDir
 from otel_rollout._journal.processor import JournalProcessor
+from otel_rollout._payload.content_filter import ContentFilter
 from otel_rollout._payload.encoder import Encoder
-from otel_rollout._payload.secrets import MASK
 from otel_rollout._providers import application_provider, exports_by_environment, own_provider
 from otel_rollout._recorder import Recorder
 from otel_rollout._recording import Recording
@@ -71,7 +71,7 @@ class Session(Recorder):
         self.add_exporters(settings.exporters)
         self._journals = [JournalProcessor(self)]
         objects = [*setup.exporter_objects, *([ConsoleSpanExporter()] if "console" in settings.exporters else [])]
-        self._in_process = [InProcessExport(exporter, self.decoder) for exporter in objects]
+        self._in_process = [InProcessExport(exporter, self) for exporter in objects]
         for processor in (*self._journals, *self._in_process):
             self.provider.add_span_processor(processor)
         if not (setup.provider or objects or settings.global_provider) and self.provider.sampler is ALWAYS_ON:
@@ -84,7 +84,7 @@ class Session(Recorder):
         """Apply the settings that may change in the middle of a run."""
         self.setup = setup
         self.settings = settings = replace(read_settings(setup.arguments), exporters=self.settings.exporters)
-        self.encoder = Encoder(settings.max_payload_bytes, settings.mask_keys, setup.mask)
+        self._set_encoders(setup.mask)
         self.tokenizer = setup.tokenizer
         self.set_low_disk(False)
         self.project_name = settings.project_name or self.project_name
@@ -126,8 +126,10 @@ class Session(Recorder):
         return [Destination.from_environment(name, launch, ratio) for name in self._exporter_names]
 
     def resource_attributes(self) -> dict[str, Any]:
-        hides = self.encoder.secrets.hides
-        return {key: MASK if hides(key, value) else value for key, value in self.provider.resource.attributes.items()}
+        """They describe the process and not the task, so only credentials are masked."""
+        return ContentFilter(Encoder(1 << 20, secrets=self.encoder.secrets), True).attributes(
+            self.provider.resource.attributes
+        )
 
     def claim_run(self) -> Launch:
         if self._launch is None:

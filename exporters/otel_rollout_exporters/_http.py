@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 import requests
 
+from otel_rollout._payload.secrets import remember_credential
 from otel_rollout._shipper.backend import Refused, TooLarge, Unavailable
 
 Item = TypeVar("Item")
@@ -61,6 +62,7 @@ class Http:
 
     def failure(self, response: requests.Response) -> Exception:
         status = response.status_code
+        remember_credential(response.request.headers.get("Authorization"))  # it may be from a file, and be echoed
         answer = f"HTTP {status} {response.content[:300].decode(errors='replace')}".strip()
         if status in (401, 403):
             return Unavailable(f"the credentials were refused ({answer}); check {self._credentials_hint}")

@@ -14,9 +14,8 @@ from otel_rollout._identity import RunRef
 from otel_rollout._interruptions import ignoring, is_interruption, reraise_interruption
 from otel_rollout._journal import records
 from otel_rollout._journal.records import format_record
-from otel_rollout._journal.sdk_spans import plain_events, plain_links, take_payload
+from otel_rollout._journal.sdk_spans import filtered_status, plain_events, plain_links, take_payload
 from otel_rollout._journal.writer import OpenSegment, Writer
-from otel_rollout._payload.secrets import MASK
 from otel_rollout._tracing.scope import scope_in
 from otel_rollout._tracing.token_text import DecodedText
 
@@ -48,22 +47,26 @@ class JournalProcessor(SpanProcessor):
             if self._session.closed or (self._rollouts_only and scope.rollout is None):
                 return
             attributes = _attributes(span)
+            as_given = attributes
             header: dict[str, Any] = {"name": span.name, "time": span.start_time}
             if keys.KIND not in attributes:
                 if scope.muted:
                     return
                 span.set_attributes(scope.attributes)
-                attributes.update(scope.attributes)
-                self._mask(attributes)
+                as_given = _attributes(span)
+                attributes = self._session.content_filter.attributes(attributes) | scope.attributes
                 header["library"] = span.instrumentation_scope.name if span.instrumentation_scope else ""
             if span.kind is not SpanKind.INTERNAL:
                 header["span_kind"] = span.kind.value
             if not self._exported:
                 header["exported"] = False
             if span.parent is None and span.links:
-                header["links"] = plain_links(span.links)
+                header["links"] = self._filtered(plain_links(span.links))
             parent_id = span.parent.span_id if span.parent else None
-            self.write_start(span.context.trace_id, span.context.span_id, parent_id, header, attributes, scope.run)
+            span_id = span.context.span_id
+            self.write_start(span.context.trace_id, span_id, parent_id, header, attributes, scope.run)
+            if as_given is not attributes and (started := self.started.get(span_id)):
+                self.started[span_id] = (*started[:5], as_given)
 
     def write_start(
         self,
@@ -110,6 +113,7 @@ class JournalProcessor(SpanProcessor):
             if started := self.started.get(span.context.span_id):
                 name, at_start = started[-2:]
                 changed = {key: value for key, value in _attributes(span).items() if at_start.get(key) is not value}
+                changed = self._session.content_filter.attributes(changed)
                 self.write_end(span.context.span_id, span.end_time, changed, self._rare_fields(span, name))
 
     def write_end(
@@ -138,7 +142,7 @@ class JournalProcessor(SpanProcessor):
         # Readers look for "text_follows" at the very start of the header.
         header: dict[str, Any] = {"text_follows": True} if job else {}
         header["time"] = end_ns
-        header["attributes"] = self._mask(changed)
+        header["attributes"] = changed
         if rare_fields:
             header |= rare_fields
         try:
@@ -160,22 +164,16 @@ class JournalProcessor(SpanProcessor):
             fields["name"] = span.name
         if not span.status.is_unset:
             fields["status"] = span.status.status_code.value
-            fields["message"] = span.status.description or ""
+            fields["message"] = filtered_status(span, self._session.content_filter)
         # The public `events` and `links` copy under a lock, even when there are none.
         if len(span._events):
-            fields["events"] = plain_events(span.events)
-            for event in fields["events"]:
-                self._mask(event["attributes"])
+            fields["events"] = self._filtered(plain_events(span.events))
         if len(span._links):
-            fields["links"] = plain_links(span.links)
+            fields["links"] = self._filtered(plain_links(span.links))
         return fields
 
-    def _mask(self, attributes: dict[str, Any]) -> dict[str, Any]:
-        secrets = self._session.encoder.secrets
-        for key, value in attributes.items():
-            if secrets[key] and secrets.hides(key, value) and not key.startswith(keys.REWARD):
-                attributes[key] = MASK
-        return attributes
+    def _filtered(self, items: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        return [item | {"attributes": self._session.content_filter.attributes(item["attributes"])} for item in items]
 
     def force_flush(self, timeout_millis: int = 30_000) -> bool:
         return True

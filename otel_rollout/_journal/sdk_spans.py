@@ -10,6 +10,7 @@ from opentelemetry.trace import Link, SpanContext, SpanKind, Status, StatusCode,
 
 from otel_rollout import _keys as keys
 from otel_rollout._journal.records import SpanRecord, restore_numbers, storable
+from otel_rollout._payload.content_filter import ContentFilter
 from otel_rollout._payload.encoder import JsonText
 from otel_rollout._payload.walk import clean_text
 
@@ -28,6 +29,11 @@ def plain_links(links: Iterable[Link]) -> list[dict[str, Any]]:
 
 def plain_events(events: Iterable[Event]) -> list[dict[str, Any]]:
     return [{"name": each.name, "time": each.timestamp, "attributes": dict(each.attributes or {})} for each in events]
+
+
+def filtered_status(span: ReadableSpan, content_filter: ContentFilter) -> str:
+    """Where content is not captured, the error's type is all that is left of its message."""
+    return content_filter.text(span.status.description or "") or str((span.attributes or {}).get(keys.ERROR_TYPE, ""))
 
 
 def take_payload(attributes: dict[str, Any], key: str) -> bytes:

@@ -13,8 +13,9 @@ PREVIEW = 3_500_000
 # Kept back for the small values after a large one, by depth: a call's arguments, their members, and all below.
 RESERVES = (1_000_000, 400_000, 200_000)
 
-# What a trace exists to record is paid for on top: the numbers of a 128k-token rollout, and one long chat.
+# What a trace exists to record is paid for on top: the numbers and the text of a 128k-token rollout, and one long chat.
 ROLLOUT = 11_000_000
+LONG_TEXTS = 18_000_000
 CHAT_MESSAGES = 2500
 MESSAGE = 20_000
 MESSAGE_TEXT = 75_000

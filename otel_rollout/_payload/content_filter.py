@@ -55,6 +55,12 @@ def _as_attribute(value: Any, was: Any) -> Any:
     return value
 
 
+class FilteredText(str):
+    """Text that the filter has seen, so that the user's mask function is not applied to it twice."""
+
+    __slots__ = ()
+
+
 class ContentFilter:
     def __init__(self, encoder: Encoder, capture_content: bool) -> None:
         self._encoder = encoder
@@ -68,7 +74,7 @@ class ContentFilter:
         secrets, has_mask = self._secrets, self._encoder.mask is not None
         for key, value in attrs.items():
             verdict = secrets[key]
-            if isinstance(value, JsonText):
+            if isinstance(value, JsonText | FilteredText):
                 result[key] = value
             elif type(value) in _SCALARS or isinstance(value, _SCALARS):
                 hidden = verdict == LISTED and not key.startswith(keys.REWARD)
@@ -92,6 +98,9 @@ class ContentFilter:
 
     def text(self, message: str) -> str:
         """For error messages, status descriptions and stack traces."""
+        return message if type(message) is FilteredText else FilteredText(self._text(message))
+
+    def _text(self, message: str) -> str:
         if not self._captures or not message:
             return ""
         text = self._secrets.mask_text(clean_text(message))

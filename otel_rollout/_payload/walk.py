@@ -67,6 +67,7 @@ class Walk:
     cut = False
     out_of_work = False
     number_credit = budget.ROLLOUT
+    _long_text_credit = budget.LONG_TEXTS
     _text_credit = 0
     _chat_credit = budget.CHAT_MESSAGES
     _object_depth = 0
@@ -151,7 +152,11 @@ class Walk:
         elif size > self.room and (self.room < self.work // 4 or self._text_credit > 0):
             raise TooBig  # with more room than that, it is the work that cuts it
         if size > _MAX_REPR and (size > _MAX_MESSAGE or self._text_credit <= 0):
+            before, credit = self.work, self._long_text_credit if size > _MAX_MESSAGE else 0
+            self.work += credit
             text = self.beginning_of_text(text, size)
+            self._long_text_credit -= min(before + credit - self.work, credit)
+            self.work = min(self.work, before)
             self.room -= len(text) + 3
             return text
         self.room -= size + 3

@@ -74,10 +74,14 @@ def cut_to_fit(span: SpanRecord, limit: int) -> SpanRecord:
     """A copy of at most `limit` bytes, marked as cut. Its payloads are still valid JSON."""
 
     def shrink(value: Any, share: int) -> Any:
-        return orjson.loads(Encoder(share).encode(value).encode())
+        return orjson.loads(Encoder(share, quiet=True, hurried=False).encode(value).encode())
 
     def shrink_payload(payload: bytes, share: int) -> bytes:
-        return payload if len(payload) <= share else Encoder(share).encode(orjson.loads(payload)).encode()
+        return (
+            payload
+            if len(payload) <= share
+            else Encoder(share, quiet=True, hurried=False).encode(orjson.loads(payload)).encode()
+        )
 
     attributes, events = shrink(span.attributes, limit // 8), shrink(span.events, limit // 16)
     room = limit * 3 // 4

@@ -23,7 +23,7 @@ from otel_rollout._journal.sdk_spans import span_context
 from otel_rollout._settings import parse_run_id, sdk_disabled
 from otel_rollout._tracing.scope import Scope, with_scope
 from otel_rollout._tracing.spans import start_with
-from otel_rollout._tracing.values import as_number, attribute_values, key_part
+from otel_rollout._tracing.values import as_number, key_part, user_attributes
 
 _REF_PREFIX = "r1."
 
@@ -94,9 +94,8 @@ def annotate(ref: str, reward: Any = None, *, parts: Mapping[str, Any] | None = 
             return
         if values.get("advantage") is not None:
             values["advantage"] = reward_attributes(values["advantage"], None).get(keys.REWARD)
-        late = reward_attributes(reward, parts) | attribute_values(
-            {keys.ANNOTATION_PREFIX + key_part(name): value for name, value in values.items()}, recorder.encoder
-        )
+        named = {keys.ANNOTATION_PREFIX + key_part(name): value for name, value in values.items()}
+        late = reward_attributes(reward, parts) | user_attributes(named, recorder.encoder, recorder.content_filter)
         if not late:
             return
         scope = Scope(target.attributes, run=target.run if target.run.run_id else None)

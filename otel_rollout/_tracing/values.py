@@ -10,6 +10,7 @@ import orjson
 
 from otel_rollout._interruptions import reraise_interruption
 from otel_rollout._payload import arrays
+from otel_rollout._payload.content_filter import ContentFilter
 from otel_rollout._payload.encoder import Encoder
 from otel_rollout._payload.secrets import MASK, SecretKeys
 from otel_rollout._payload.walk import clean_text
@@ -45,6 +46,11 @@ def _attribute_text(value: Any, encoder: Encoder | None) -> Any:
     small = _attribute_encoder if encoder is None else Encoder(_ATTRIBUTE_LIMIT, secrets=encoder.secrets, quiet=True)
     text = small.encode(value)
     return orjson.loads(text.encode()) if text.startswith('"') else str(text)
+
+
+def user_attributes(attributes: Mapping[str, Any], encoder: Encoder, content_filter: ContentFilter) -> dict[str, Any]:
+    """A rollout's `attributes=` or an annotation's values, under the privacy settings."""
+    return content_filter.attributes(attribute_values(attributes, encoder))
 
 
 def attribute_values(attributes: Mapping[str, Any], encoder: Encoder) -> dict[str, Any]:
