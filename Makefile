@@ -10,7 +10,7 @@ demo: .venv/demo.stamp
 	$(BIN)/otel-rollout demo
 
 test: .venv/dev.stamp
-	$(OFFLINE) $(BIN)/pytest -m "not slow"
+	$(OFFLINE) $(BIN)/pytest -n 3 -m "not slow"
 
 test-all: test test-slow
 
@@ -19,7 +19,7 @@ test-slow: .venv/dev.stamp .venv-frameworks/stamp .venv-weave-server/stamp .peer
 	$(BIN)/pip wheel --quiet --wheel-dir dist/dependencies dist/*.whl hatchling
 	$(OFFLINE) $(BIN)/pytest -m slow
 
-# The tests that need no backend, on other Pythons and on the oldest dependencies that pyproject.toml allows.
+# The tests that need no backend, on conda-forge's oldest and newest Python, the oldest with the oldest dependencies.
 test-versions: .venv/dev.stamp
 	$(BIN)/pip install --quiet uv
 	scripts/test_versions.sh

@@ -51,6 +51,9 @@ class Workspace:
         (self.path / name).write_text(PRELUDE + textwrap.dedent(source))
         return name
 
+    def add_to_path(self, folder):
+        self.env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+
     def start(self, *command, **env):
         process = subprocess.Popen(
             list(map(str, command)),
