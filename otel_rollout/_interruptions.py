@@ -4,52 +4,77 @@ A signal handler runs between any two instructions of the main thread, and a thr
 thread in the same way. What they raise is meant for the program, so no `except` of ours may keep it.
 """
 
+import _signal  # type: ignore[import-not-found]  # signal.getsignal has an `except`, and takes a handler's repr
 import dis
 import functools
 import inspect
-import signal
 import traceback
-from types import CodeType, FrameType, TracebackType
+from types import CodeType, FrameType, FunctionType, MethodType, TracebackType
 from typing import Any
 
 _RAISING_OPCODES = (dis.opmap["RAISE_VARARGS"], dis.opmap["RERAISE"])
+# These cannot fail. Python only looks for signals and thrown exceptions there.
+_WAITING_OPCODES = {dis.opmap.get(name) for name in ("RESUME", "JUMP_BACKWARD", "JUMP_ABSOLUTE")}
+# C code raises these with a message, while it raises MemoryError, StopIteration and a few others without.
+_THROWN_BUILTINS = (TimeoutError, InterruptedError, OSError, RuntimeError, ValueError, Exception)
+_DELETED = object()
 
 
 def _code_of(handler: Any) -> CodeType | None:
-    while isinstance(handler, functools.partial):
-        handler = handler.func
-    if not inspect.isroutine(handler):
-        handler = inspect.getattr_static(type(handler), "__call__", None)
-    return getattr(handler, "__code__", None)
+    for _ in range(10):
+        kind = type(handler)
+        if kind is FunctionType:
+            return handler.__code__  # type: ignore[no-any-return]
+        if kind in (MethodType, staticmethod, classmethod):
+            handler = handler.__func__
+        elif issubclass(kind, functools.partial):
+            handler = handler.func
+        else:
+            handler = next((vars(base)["__call__"] for base in kind.__mro__ if "__call__" in vars(base)), None)
+    return None
 
 
-def _was_given_its_callers_frame(frame: FrameType, caller: FrameType) -> bool:
+def _was_called_as_a_handler(frame: FrameType, caller: FrameType) -> bool:
     """Python hands a signal handler the frame that it interrupts. This finds one that has uninstalled itself."""
-    arguments = inspect.getargvalues(frame)
-    values = [arguments.locals.get(name) for name in arguments.args]
-    if type(rest := arguments.locals.get(arguments.varargs or "")) is tuple:
-        values += rest
+    code, variables = frame.f_code, frame.f_locals
+    has_rest = bool(code.co_flags & inspect.CO_VARARGS)
+    names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount + has_rest]
+    values = [variables.get(name, _DELETED) for name in names]
+    deleted = [name for name, value in zip(names, values, strict=True) if value is _DELETED]
+    if has_rest and type(values[-1]) is tuple:
+        values += values[-1]
+    # After `del signum, frame` only the names are left to go by.
+    if deleted and ("signal" in code.co_names or any(name.strip("_") in ("signum", "signo") for name in deleted)):
+        return True
     return any(value is caller for value in values)
 
 
 def _came_from_a_signal_handler(frames: list[FrameType]) -> bool:
     if len(frames) < 2:
         return False
-    handlers = {_code_of(handler) for handler in map(signal.getsignal, range(1, signal.NSIG)) if callable(handler)}
+    handlers = {_code_of(handler) for handler in map(_signal.getsignal, range(1, _signal.NSIG)) if callable(handler)}
     return any(
-        frame.f_code in handlers or _was_given_its_callers_frame(frame, caller)
+        frame.f_code in handlers or _was_called_as_a_handler(frame, caller)
         for caller, frame in zip(frames, frames[1:], strict=False)  # noqa: RUF007
     )
 
 
+def _was_made_without_arguments(error: BaseException) -> bool:
+    kind = type(error)
+    if kind.__module__ in ("builtins", "_queue"):
+        return kind in _THROWN_BUILTINS and not error.args
+    init: Any = kind.__init__
+    if type(init) is FunctionType and not init.__code__.co_flags & inspect.CO_VARARGS:  # it may give itself a message
+        return init.__code__.co_argcount - len(init.__defaults__ or ()) == 1
+    return not vars(BaseException)["args"].__get__(error)  # a subclass may have other uses for the name
+
+
 def _was_thrown_into_the_thread(error: BaseException, trace: TracebackType) -> bool:
     """PyThreadState_SetAsyncExc takes a class, so its exception has no arguments and no `raise` behind it."""
-    kind = type(error)
-    if error.args or (kind.__module__ in ("builtins", "_queue") and kind is not TimeoutError):
-        return False
     while trace.tb_next:
         trace = trace.tb_next
-    return trace.tb_frame.f_code.co_code[trace.tb_lasti] not in _RAISING_OPCODES
+    opcode = trace.tb_frame.f_code.co_code[trace.tb_lasti]
+    return opcode in _WAITING_OPCODES or (opcode not in _RAISING_OPCODES and _was_made_without_arguments(error))
 
 
 def is_interruption(error: BaseException) -> bool:

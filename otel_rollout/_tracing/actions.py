@@ -1,14 +1,13 @@
 """Spans for pipeline actions, ours and qianfan's."""
 
 import contextvars
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any
 
 from opentelemetry.trace import SpanContext
 
 from otel_rollout import _keys as keys
-from otel_rollout._tracing.scope import leave
+from otel_rollout._tracing.blocks import Block
 from otel_rollout._tracing.spans import OpenSpan, start_span
 
 _running: contextvars.ContextVar[tuple[tuple[object, OpenSpan], ...]] = contextvars.ContextVar("actions", default=())
@@ -19,21 +18,33 @@ def span_of(action: object) -> OpenSpan | None:
     return next((span for running, span in _running.get() if running is action), None)
 
 
-@contextmanager
-def action_span(action: Any, kind: str, method: str, input: Any, previous: SpanContext | None) -> Iterator[OpenSpan]:
-    span = start_span(
-        getattr(action, "name", None) or type(action).__name__,
-        kind,
-        input={"input": input},
-        attributes={keys.ACTION_ID: str(getattr(action, "id", "")) or None, keys.ACTION_METHOD: method},
-        link=previous,
-    )
-    token = _running.set((*_running.get(), (action, span)))
-    with span:
-        try:
-            yield span
-        finally:
-            leave(token)
+def action_span(action: Any, kind: str, method: str, input: Any, previous: SpanContext | None) -> Block[OpenSpan]:
+    return Block(_Attempt, action, kind, method, input, previous)
+
+
+class _Attempt:
+    def __init__(self, action: Any, kind: str, method: str, input: Any, previous: SpanContext | None) -> None:
+        self._action = action
+        self._outer = _running.get()
+        self._span = start_span(
+            getattr(action, "name", None) or type(action).__name__,
+            kind,
+            input={"input": input},
+            attributes={keys.ACTION_ID: str(getattr(action, "id", "")) or None, keys.ACTION_METHOD: method},
+            link=previous,
+        )
+
+    def __enter__(self) -> OpenSpan:
+        _running.set((*self._outer, (self._action, self._span)))
+        return self._span.__enter__()
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        _running.set(self._outer)
+        self._span.__exit__(kind, error, None)
+
+    def _abandon(self) -> None:
+        _running.set(tuple(each for each in _running.get() if each[1] is not self._span))
+        self._span._abandon()
 
 
 def error_in(output: Any) -> Any:

@@ -2,30 +2,35 @@
 
 import inspect
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
+
+from otel_rollout._interruptions import ignoring
+from otel_rollout._tracing.wrapping import attribute_of
 
 _Parameter = inspect.Parameter
 
 
 class Binder:
     def __init__(self, function: Callable[..., Any]) -> None:
-        try:
-            parameters = list(inspect.signature(function).parameters.values())
-        except ValueError:  # some built-ins have none
-            parameters = [_Parameter("args", _Parameter.VAR_POSITIONAL), _Parameter("kwargs", _Parameter.VAR_KEYWORD)]
+        parameters = [_Parameter("args", _Parameter.VAR_POSITIONAL), _Parameter("kwargs", _Parameter.VAR_KEYWORD)]
+        with ignoring(Exception):  # proxies and some built-ins have no signature
+            if isinstance(signature := inspect.signature(function), inspect.Signature):
+                parameters = list(signature.parameters.values())
 
         def named(*kinds: object) -> list[str]:
             return [parameter.name for parameter in parameters if parameter.kind in kinds]
 
         self._defaults = {each.name: None if each.default is each.empty else each.default for each in parameters}
         self._positional = named(_Parameter.POSITIONAL_ONLY, _Parameter.POSITIONAL_OR_KEYWORD)
-        self._keywords = frozenset(named(_Parameter.POSITIONAL_OR_KEYWORD, _Parameter.KEYWORD_ONLY))
+        # Not a set, whose order differs between processes: `datasets` fingerprints a function by its pickle.
+        self._keywords = dict.fromkeys(named(_Parameter.POSITIONAL_OR_KEYWORD, _Parameter.KEYWORD_ONLY))
         self._rest = next(iter(named(_Parameter.VAR_POSITIONAL)), None)
         self.extra = next(iter(named(_Parameter.VAR_KEYWORD)), "")
         self._first = self._positional[0] if self._positional else None
-        owner, _, name = getattr(function, "__qualname__", "").rpartition(".")
+        owner, _, name = (attribute_of(function, "__qualname__", str) or "").rpartition(".")
         self._method_name = name if owner and not owner.endswith("<locals>") else None
-        self._bound_to = getattr(function, "__self__", None) if inspect.ismethod(function) else None
+        self._bound_to = function.__self__ if type(function) is MethodType else None
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         """The method's owner, if any, and the other arguments. A wrong call is left for the function to refuse."""

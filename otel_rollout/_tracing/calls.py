@@ -16,18 +16,20 @@ from otel_rollout._tracing.arguments import Binder
 from otel_rollout._tracing.conversation import Conversation
 from otel_rollout._tracing.scope import scope_in
 from otel_rollout._tracing.spans import NOTHING, OpenSpan, start_with
-from otel_rollout._tracing.token_text import DecodedText, Job, TextCache
+from otel_rollout._tracing.token_text import DecodedText, TextCache
 from otel_rollout._tracing.values import field_of
+from otel_rollout._tracing.wrapping import attribute_of
 
 KINDS = ("op", "llm", "tool", "reward")
 _PLAIN_TYPES = (str, int, float, bool, list, tuple, type(None))
+_NO_SPAN = OpenSpan()
 
 
 class Op:
-    """What is known of an op before any call. It is pickled along with functions that Ray sends by value."""
+    """What is known of an op before any call. It is pickled with its function, so no call may change it."""
 
     def __init__(self, function: Callable[..., Any], name: str | None, kind: str, ignore: Iterable[str]) -> None:
-        self.name = clean_text(name or getattr(function, "__qualname__", type(function).__qualname__))
+        self.name = clean_text(name or attribute_of(function, "__qualname__", str) or type(function).__qualname__)
         self.kind = kind
         self.ignore = tuple(ignore)
         self.binder = Binder(function)
@@ -38,34 +40,34 @@ class Op:
             tool_name = self.name if name else self.name.rpartition("<locals>.")[2]
             self.attributes |= {keys.OPERATION: "execute_tool", keys.TOOL_NAME: tool_name}
 
-    def start(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Call | None":
-        with guarded:
-            recorder = State.recorder or _runtime.recorder()
-            context = get_current()
-            scope = scope_in(context)
-            if recorder is None or scope.muted:
-                return None
-            owner, inputs = self.binder.bind(args, kwargs)
-            call = Call(self, recorder, owner, scope.rollout._conversation if scope.rollout else None)
-            call.span = start_with(recorder, context, scope, self.name, call.read_inputs(inputs))
-            return call
-        return None
-
 
 class Call:
-    __slots__ = ("_chat_input", "_conversation", "_limit", "_op", "_owner", "_prompt", "_recorder", "span")
-    span: OpenSpan
+    """It exists before its span does, so that the wrapper can end the span wherever an interruption comes."""
 
-    def __init__(self, op: Op, recorder: Recorder, owner: Any, conversation: Conversation | None) -> None:
+    __slots__ = ("_chat_input", "_conversation", "_limit", "_op", "_owner", "_prompt", "_recorder", "span")
+    _recorder: Recorder
+    _conversation: Conversation | None
+
+    def __init__(self, op: Op) -> None:
         self._op = op
-        self._recorder = recorder
-        self._owner = owner
-        self._conversation = conversation
+        self.span = _NO_SPAN
         self._prompt: list[int] | None = None
         self._chat_input: JsonText | None = None
         self._limit: int | None = None
 
-    def read_inputs(self, inputs: dict[str, Any]) -> dict[str, Any]:
+    def start(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> OpenSpan:
+        with guarded:
+            recorder = State.recorder or _runtime.recorder()
+            context = get_current()
+            scope = scope_in(context)
+            if recorder is not None and not scope.muted:
+                self._recorder = recorder
+                self._conversation = scope.rollout._conversation if scope.rollout else None
+                self._owner, inputs = self._op.binder.bind(args, kwargs)
+                self.span = start_with(recorder, context, scope, self._op.name, self._read_inputs(inputs))
+        return self.span
+
+    def _read_inputs(self, inputs: dict[str, Any]) -> dict[str, Any]:
         op, conversation, attributes = self._op, self._conversation, self._op.attributes.copy()
         for name in op.ignore:
             inputs.pop(name, None)
@@ -92,15 +94,14 @@ class Call:
         return attributes
 
     def finish(self, output: Any = NOTHING, error: BaseException | None = None) -> None:
-        job = None
-        if self.span.recorder:
+        span = self.span
+        span.detach()
+        if span.recorder:
             with guarded:
-                job = self._read_output(output)
-        self.span.end(error)
-        if job:
-            self._recorder.decoder.submit(job)
+                self._read_output(output)
+            span.end(error)
 
-    def _read_output(self, output: Any) -> Job | None:
+    def _read_output(self, output: Any) -> None:
         kind, conversation = self._op.kind, self._conversation
         text = None if output is NOTHING else self.span.set_output(output)
         if conversation and text and kind != "reward":
@@ -109,7 +110,7 @@ class Call:
                 conversation.last_chat_turn = (self._chat_input, text)
         tokenizer = self._tokenizer()
         if self._prompt is None and tokenizer is None and kind != "llm":
-            return None
+            return
         if output is NOTHING or type(output) in _PLAIN_TYPES or isinstance(output, JsonText):
             output = {}
 
@@ -123,7 +124,7 @@ class Call:
         if conversation and is_turn:
             conversation.add_turn(self._op.name, ids, prompt_length)
         if tokenizer is None or (prompt is None and generated is None):
-            return None
+            return
 
         wanted = {
             "prompt_text": (0, prompt_length) if prompt_length else None,
@@ -136,7 +137,7 @@ class Call:
         def decode() -> DecodedText:
             return tokens.added_text(encoder, text, {name: cache.text(ids, *part) for name, part in ranges.items()})
 
-        return self._recorder.decoder.promise(self.span.span.get_span_context().span_id, len(ids), decode)
+        self._recorder.decoder.promise(self.span.span.get_span_context().span_id, len(ids), decode)
 
     def _tokenizer(self) -> Any:
         if not self._recorder.decodes:

@@ -3,9 +3,9 @@
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
 from typing import Any
 
-from opentelemetry.context import Context, attach, get_current
+from opentelemetry.context import Context, get_current
 
-from otel_rollout._tracing.scope import leave
+from otel_rollout._tracing.scope import enter, leave
 
 
 class Stepper:
@@ -17,12 +17,14 @@ class Stepper:
 
     def __enter__(self) -> None:
         if self._context is not None:
-            self._token = attach(self._context)
+            self._token = enter(self._context)
 
     def __exit__(self, *_: object) -> None:
-        if self._context is not None:
+        """Safe to repeat."""
+        if self._token is not None:
             self._context = get_current()
             leave(self._token)
+            self._token = None
 
 
 def relay(generator: Generator[Any, Any, Any], stepper: Stepper, seen: Callable[[Any], None]) -> Any:

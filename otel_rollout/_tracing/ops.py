@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import types
 from collections.abc import Callable, Iterable
 from typing import Any, Literal, cast, overload
 
@@ -9,12 +10,14 @@ from opentelemetry import trace
 
 from otel_rollout import _keys as keys
 from otel_rollout._guard import guarded
+from otel_rollout._interruptions import ignoring
 from otel_rollout._payload.cutting import cut_mark
 from otel_rollout._payload.encoder import CutJsonText, JsonText
 from otel_rollout._recorder import State
 from otel_rollout._tracing.calls import KINDS, Call, Op
 from otel_rollout._tracing.generators import AsyncRelay, Stepper, relay
 from otel_rollout._tracing.scope import Function
+from otel_rollout._tracing.wrapping import code_flags, stand_in, true_when_compiled
 
 Kind = Literal["op", "llm", "tool", "reward"]
 
@@ -39,7 +42,7 @@ def rollout_trace_op(
     ignore = (ignore,) if isinstance(ignore, str) else tuple(ignore)
     if func is None:
         return functools.partial(rollout_trace_op, name=name, kind=kind, ignore=ignore)
-    if isinstance(func, staticmethod | classmethod):
+    if issubclass(type(func), staticmethod | classmethod):
         return type(func)(rollout_trace_op(func.__func__, name=name, kind=kind, ignore=ignore))
     if not callable(func):
         raise TypeError(f"rollout_trace_op decorates a function, not {func!r}; give a name as name=...")
@@ -47,29 +50,39 @@ def rollout_trace_op(
 
 
 def traced(function: Function, op: Op) -> Function:
-    wrap = _wrap_function
-    if inspect.isasyncgenfunction(function):
+    flags, wrap = code_flags(function), _wrap_function
+    if flags & inspect.CO_ASYNC_GENERATOR:
         wrap = _wrap_async_generator
-    elif inspect.isgeneratorfunction(function):
+    elif flags & inspect.CO_GENERATOR:
         wrap = _wrap_generator
-    elif inspect.iscoroutinefunction(function):
-        wrap = _wrap_coroutine
-    return cast(Function, functools.wraps(function)(wrap(function, op)))
+    elif flags:
+        with ignoring(Exception):
+            wrap = _wrap_coroutine if inspect.iscoroutinefunction(function) else wrap
+    wrapper = stand_in(wrap(function, op), function)
+    return cast(Function, types.coroutine(wrapper) if flags & inspect.CO_ITERABLE_COROUTINE else wrapper)
+
+
+@true_when_compiled
+def _passes_through() -> bool:
+    return State.known_off and trace._TRACER_PROVIDER is None
 
 
 def _wrap_function(function: Any, op: Op) -> Any:
     def traced_function(*args: Any, **kwargs: Any) -> Any:
-        if (State.known_off and trace._TRACER_PROVIDER is None) or (call := op.start(args, kwargs)) is None:
+        if _passes_through():
             return function(*args, **kwargs)
-        call.span.__enter__()
+        call = Call(op)
         try:
-            result = function(*args, **kwargs)
-        except BaseException as error:
-            call.finish(error=error)
+            try:
+                call.start(args, kwargs).__enter__()
+                result = function(*args, **kwargs)
+            except BaseException as error:
+                call.finish(error=error)
+                raise
+            call.finish(result)
+        except BaseException as error:  # `finish` itself may have been interrupted
+            call.span.__exit__(None, error, None)
             raise
-        finally:
-            call.span.detach()
-        call.finish(result)
         return result
 
     return traced_function
@@ -77,17 +90,20 @@ def _wrap_function(function: Any, op: Op) -> Any:
 
 def _wrap_coroutine(function: Any, op: Op) -> Any:
     async def traced_coroutine(*args: Any, **kwargs: Any) -> Any:
-        if (State.known_off and trace._TRACER_PROVIDER is None) or (call := op.start(args, kwargs)) is None:
+        if _passes_through():
             return await function(*args, **kwargs)
-        call.span.__enter__()
+        call = Call(op)
         try:
-            result = await function(*args, **kwargs)
-        except BaseException as error:
-            call.finish(error=error)
+            try:
+                call.start(args, kwargs).__enter__()
+                result = await function(*args, **kwargs)
+            except BaseException as error:
+                call.finish(error=error)
+                raise
+            call.finish(result)
+        except BaseException as error:  # `finish` itself may have been interrupted
+            call.span.__exit__(None, error, None)
             raise
-        finally:
-            call.span.detach()
-        call.finish(result)
         return result
 
     return traced_coroutine
@@ -96,15 +112,18 @@ def _wrap_coroutine(function: Any, op: Op) -> Any:
 class _Stream:
     """A generator's call. Its output is the list of what it yielded, each item as it was then."""
 
-    def __init__(self, call: Call | None) -> None:
-        self.stepper = Stepper(call.span.context if call else None)
-        self._call = call
+    def __init__(self, op: Op) -> None:
+        self.stepper = Stepper(None)
+        self._call = Call(op)
         self._items: list[str] = []
         self._size = 100
         self._left_out = 0
 
+    def start(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.stepper = Stepper(self._call.start(args, kwargs).context)
+
     def add(self, item: Any) -> None:
-        recorder = self._call.span.recorder if self._call else None
+        recorder = self._call.span.recorder
         if recorder and recorder.captures:
             with guarded:
                 if not self._left_out:
@@ -119,7 +138,8 @@ class _Stream:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if self._call is None:
+        self.stepper.__exit__()
+        if self._call.span.recorder is None:
             return
         if isinstance(error, GeneratorExit):  # a consumer that has read enough is no failure
             self._call.span.set({keys.CLOSED_EARLY: True})
@@ -130,26 +150,38 @@ class _Stream:
 
 def _wrap_generator(function: Any, op: Op) -> Any:
     def traced_generator(*args: Any, **kwargs: Any) -> Any:
-        if (State.known_off and trace._TRACER_PROVIDER is None) or (call := op.start(args, kwargs)) is None:
+        if _passes_through():
             return (yield from function(*args, **kwargs))
-        with _Stream(call) as stream:
-            return (yield from relay(function(*args, **kwargs), stream.stepper, stream.add))
+        stream = _Stream(op)
+        try:
+            with stream:
+                stream.start(args, kwargs)
+                return (yield from relay(function(*args, **kwargs), stream.stepper, stream.add))
+        except BaseException as error:  # the exit itself may have been interrupted
+            stream.__exit__(None, error, None)
+            raise
 
     return traced_generator
 
 
 def _wrap_async_generator(function: Any, op: Op) -> Any:
     async def traced_async_generator(*args: Any, **kwargs: Any) -> Any:
-        off = State.known_off and trace._TRACER_PROVIDER is None
-        with _Stream(None if off else op.start(args, kwargs)) as stream:
-            steps = AsyncRelay(function(*args, **kwargs), stream.stepper)
-            item = await steps.advance()
-            while item is not AsyncRelay.DONE:
-                stream.add(item)
-                try:
-                    sent, thrown = (yield item), None
-                except BaseException as error:
-                    sent, thrown = None, error
-                item = await steps.advance(sent, thrown)
+        stream = _Stream(op)
+        try:
+            with stream:
+                if not _passes_through():
+                    stream.start(args, kwargs)
+                steps = AsyncRelay(function(*args, **kwargs), stream.stepper)
+                item = await steps.advance()
+                while item is not AsyncRelay.DONE:
+                    stream.add(item)
+                    try:
+                        sent, thrown = (yield item), None
+                    except BaseException as error:
+                        sent, thrown = None, error
+                    item = await steps.advance(sent, thrown)
+        except BaseException as error:
+            stream.__exit__(None, error, None)
+            raise
 
     return traced_async_generator

@@ -1,9 +1,9 @@
 """A rollout: its own trace, whose identity is stamped on every span inside."""
 
+import functools
 import os
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -14,12 +14,14 @@ from otel_rollout import _runtime
 from otel_rollout._guard import guarded, warn_once
 from otel_rollout._journal.sdk_spans import hex_ids
 from otel_rollout._recorder import Recorder, State
+from otel_rollout._tracing.blocks import Block, no_block
 from otel_rollout._tracing.conversation import Conversation
 from otel_rollout._tracing.rewards import Ref, annotate, reward_attributes
 from otel_rollout._tracing.scope import Scope, scope_in, with_scope
 from otel_rollout._tracing.spans import NOTHING, OpenSpan, as_new_trace, start_with
 from otel_rollout._tracing.steps import active_mlflow_run
 from otel_rollout._tracing.values import attribute_value, attribute_values
+from otel_rollout._tracing.wrapping import is_compiling
 
 _REMEMBERED_STEPS = 64
 _admitted: dict[object, list[object]] = {}
@@ -43,11 +45,15 @@ class Rollout:
 
     def set_input(self, prompt: Any) -> None:
         """Record the prompt on the root, in place of the one taken from the ops."""
+        if is_compiling():
+            return
         self._conversation.has_input = True
         self._root.set_payload(keys.INPUT, prompt)
 
     def set_output(self, transcript: Any) -> None:
         """Record the final transcript on the root, in place of the one taken from the ops."""
+        if is_compiling():
+            return
         self._conversation.has_output = True
         self._conversation.root_output = self._root.set_output(transcript)
 
@@ -59,23 +65,38 @@ class Rollout:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        self._root.detach()
-        self._end(error)
+        try:
+            self._root.detach()
+            self._end(error)
+        except BaseException as interruption:
+            self._root.__exit__(None, interruption, None)
+            raise
+
+    def _abandon(self) -> None:
+        self._root._abandon()
 
     def _end(self, error: BaseException | None = None, end_ns: int | None = None) -> None:
         recorder = self._root.recorder
         if recorder is None:
             return
-        job = None
         with guarded:
-            job = self._conversation.complete_root(self._root, recorder)
+            self._conversation.complete_root(self._root, recorder)
         self._root.end(error, end_ns)
         self._conversation = Conversation()
-        if job:
-            recorder.decoder.submit(job)
 
 
-@contextmanager
+class _CompiledRollout:
+    """Stands in for a Rollout under torch.compile, where nothing is recorded."""
+
+    ref = ""
+
+    def set_input(self, prompt: Any) -> None:
+        pass
+
+    def set_output(self, transcript: Any) -> None:
+        pass
+
+
 def rollout_trace_attr(
     sample_index: Any = None,
     step: Any = None,
@@ -86,13 +107,14 @@ def rollout_trace_attr(
     *,
     group_id: Any = None,
     attributes: Mapping[str, Any] | None = None,
-) -> Iterator[Rollout]:
+) -> Block[Rollout]:
     """Trace the block as one rollout. `attributes` go on every span in it; `trace=False` records nothing in it."""
+    if is_compiling():
+        return no_block(_CompiledRollout())
     if attributes is not None and not isinstance(attributes, Mapping):
         raise TypeError(f"attributes must be a mapping, not {type(attributes).__name__}")
     identity = {keys.SAMPLE_INDEX: sample_index, keys.STEP: step, keys.ROLLOUT_N: rollout_n, keys.VALIDATE: validate}
-    with start_rollout(name, identity, group_id, trace=trace, attributes=attributes) as rollout:
-        yield rollout
+    return Block(functools.partial(start_rollout, name, identity, group_id, trace=trace, attributes=attributes))
 
 
 def start_rollout(
@@ -106,6 +128,23 @@ def start_rollout(
     start_ns: int | None = None,
 ) -> Rollout:
     rollout = Rollout()
+    try:
+        return _start_root(rollout, name, identity, group_id, trace, attributes, input, start_ns)
+    except BaseException as interruption:
+        rollout._root.end(interruption)
+        raise
+
+
+def _start_root(
+    rollout: Rollout,
+    name: str,
+    identity: Mapping[str, Any],
+    group_id: Any,
+    trace: bool,
+    attributes: Mapping[str, Any] | None,
+    input: Any,
+    start_ns: int | None,
+) -> Rollout:
     with guarded:
         if (recorder := _runtime.recorder()) is None:
             return rollout
@@ -173,6 +212,8 @@ def limit_samples(limit: int | None) -> None:
 
 def set_reward(reward: Any, parts: Mapping[str, Any] | None = None) -> None:
     """Give the current rollout its reward, and the named numbers that it is made of."""
+    if is_compiling():
+        return
     with guarded:
         rollout = scope_in().rollout
         if rollout is None:

@@ -1,13 +1,14 @@
 """What a span inherits from the code around it. It travels inside the OpenTelemetry context."""
 
-import contextlib
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextvars import Token
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-from opentelemetry.context import Context, attach, create_key, get_current
+from opentelemetry.context import Context, attach, create_key, detach, get_current
 from opentelemetry.trace import SpanContext
+
+from otel_rollout._interruptions import reraise_interruption
 
 if TYPE_CHECKING:
     from otel_rollout._tracing.rollouts import Rollout
@@ -45,28 +46,46 @@ def with_scope(scope: Scope, context: Context | None = None) -> Context:
     return Context({**(get_current() if context is None else context), SCOPE_KEY: scope})
 
 
-def leave(token: Any) -> None:
-    """Undo `attach`. Unlike `detach` it stays quiet when a generator is closed from another task."""
-    try:  # noqa: SIM105  (contextlib.suppress would cost a microsecond on every span)
-        token.var.reset(token)
-    except ValueError:
-        pass
-
-
-@contextlib.contextmanager
-def inside(context: Context | None) -> Iterator[None]:
-    token = attach(get_current() if context is None else context)
+def enter(context: Context) -> Any:
+    """`attach`, all or nothing."""
+    outer = get_current()
     try:
-        yield
-    finally:
-        leave(token)
+        return attach(context)
+    except BaseException:  # interrupted, perhaps after the switch, and the token is lost
+        attach(outer)
+        raise
+
+
+def leave(token: Any) -> None:
+    """Undo `attach`. Unlike `detach` it may be repeated, and is quiet when a generator is closed from another task."""
+    if type(token) is not Token:  # OTEL_PYTHON_CONTEXT names another store
+        detach(token)
+        return
+    try:
+        token.var.reset(token)
+    except (ValueError, RuntimeError) as error:
+        reraise_interruption(error)
+
+
+class inside:
+    """Makes a context current for a block, and then restores the earlier one."""
+
+    __slots__ = ("_context", "_token")
+
+    def __init__(self, context: Context | None) -> None:
+        self._context = context
+
+    def __enter__(self) -> None:
+        self._token = enter(get_current() if self._context is None else self._context)
+
+    def __exit__(self, *_: object) -> None:
+        leave(self._token)
 
 
 def carrying_context(function: Function) -> Function:
-    """Bind the function to the current context, for a call in another thread."""
+    """Bind the function to the current context, for a call in another thread. It reads none of its attributes."""
     context = get_current()
 
-    @functools.wraps(function)
     def run(*args: Any, **kwargs: Any) -> Any:
         with inside(context):
             return function(*args, **kwargs)

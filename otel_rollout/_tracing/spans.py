@@ -1,14 +1,17 @@
-"""Starting and ending our spans. Nothing here raises into the caller."""
+"""Starting and ending our spans. Nothing here raises into the caller, except an interruption.
+
+An interruption may come between any two calls. So whoever holds a started span ends it on the way out, and each step of
+ending one is safe to repeat.
+"""
 
 import asyncio
 import concurrent.futures
-import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from types import TracebackType
 from typing import Any
 
-from opentelemetry.context import Context, attach, get_current
+from opentelemetry.context import Context, get_current
 from opentelemetry.trace import INVALID_SPAN, Link, Span, SpanContext, Status, StatusCode
 from opentelemetry.trace.propagation import _SPAN_KEY
 
@@ -19,12 +22,12 @@ from otel_rollout._journal.deferred import DeferredSpan
 from otel_rollout._payload.encoder import CutJsonText, JsonText
 from otel_rollout._payload.walk import clean_text
 from otel_rollout._recorder import Recorder
-from otel_rollout._tracing.scope import SCOPE_KEY, Scope, leave, scope_in
+from otel_rollout._tracing.scope import SCOPE_KEY, Scope, enter, leave, scope_in
+from otel_rollout._tracing.stacktrace import MAX_MESSAGE, format_error, text_of
 
 NOTHING: Any = object()
 _CANCELLATIONS = (asyncio.CancelledError, concurrent.futures.CancelledError, KeyboardInterrupt, GeneratorExit)
 _ANCHOR_KINDS = ("step", "action", "trial")
-_MAX_MESSAGE = 4000
 _MAX_STACKTRACE = 16_000
 
 
@@ -45,13 +48,28 @@ class OpenSpan:
         )
 
     def __enter__(self) -> "OpenSpan":
-        if self.context is not None:
-            self._token = attach(self.context)
+        try:
+            if self.context is not None:
+                self._token = enter(self.context)
+        except BaseException as interruption:
+            self.end(interruption)
+            raise
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
-        self.detach()
-        self.end(error)
+        try:
+            self.detach()
+            self.end(error)
+        except BaseException as interruption:
+            self.detach()
+            self.end(interruption)
+            raise
+
+    def _abandon(self) -> None:
+        if get_current() is self.context:  # otherwise a block around it has restored an earlier one
+            self.detach()
+        self.fail("Interrupted", "the block was left without its exit being run", "interrupted")
+        self.end()
 
     def detach(self) -> None:
         if self._token is not None:
@@ -90,10 +108,10 @@ class OpenSpan:
         """Mark the span as failed although no exception leaves it. The first cause stays."""
         if self.recorder and not self.failed:
             with guarded:
-                self.failed = True
                 self.span.set_attributes({keys.OUTCOME: outcome, keys.ERROR_TYPE: error_type})
-                shown = self._safe_text(message[:_MAX_MESSAGE])
+                shown = self._safe_text(message[:MAX_MESSAGE])
                 self.span.set_status(Status(StatusCode.ERROR, f"{error_type}: {shown}" if shown else error_type))
+                self.failed = True
 
     def _safe_text(self, text: str) -> str:
         # Error texts quote prompts and credentials as readily as payloads do.
@@ -104,40 +122,47 @@ class OpenSpan:
     def record_error(self, error: BaseException) -> None:
         if not self.recorder or self.failed:
             return
-        if isinstance(error, SystemExit):  # also how Ray's and many users' SIGTERM handlers end a process
-            if error.code or scope_in(self.context).rollout:
-                self.fail("SystemExit", "the process ended before the span did", "interrupted")
-            return
         with guarded:
-            name = type(error).__qualname__
-            try:
-                message = str(error)[:_MAX_MESSAGE]
-            except Exception:
-                message = "<unprintable>"
+            if isinstance(error, SystemExit):  # also how Ray's and many users' SIGTERM handlers end a process
+                is_success = error.code is None or (isinstance(error.code, int) and error.code == 0)
+                if not is_success or scope_in(self.context).rollout:
+                    self.fail("SystemExit", "the process ended before the span did", "interrupted")
+                return
+            name, message = type(error).__qualname__, text_of(error)[:MAX_MESSAGE]
             if isinstance(error, _CANCELLATIONS):
                 self.fail(name, message, "cancelled")
                 return
             self.fail(name, message)
-            stacktrace = "".join(traceback.format_exception(error))[-_MAX_STACKTRACE:]
+            stacktrace = format_error(error)[-_MAX_STACKTRACE:]
             details = {"message": self._safe_text(message), "stacktrace": self._safe_text(stacktrace), "type": name}
             self.span.add_event("exception", {f"exception.{key}": value for key, value in details.items()})
 
     def end(self, error: BaseException | None = None, end_ns: int | None = None) -> None:
-        if self.recorder is None:
+        if (recorder := self.recorder) is None:
             return
-        if error is not None:
-            self.record_error(error)
-        self.recorder = None
+        span: Any = self.span
         with guarded:
-            span = self.span
-            if type(span) is DeferredSpan and not span.is_built:
-                span.late_attributes[keys.OUTCOME] = "ok"
-                span.end_unbuilt(end_ns)
-                return
-            if not self.failed:
-                status = getattr(span, "status", None)  # the user may have set it through the OTel API
-                self._put(keys.OUTCOME, "ok" if status is None or status.is_ok else "error")
-            span.end(end_ns)
+            if getattr(span, "_end_time", None) is not None:  # an earlier call was interrupted
+                self._write_again()
+            else:
+                if error is not None:
+                    self.record_error(error)
+                if type(span) is DeferredSpan and not span.is_built:
+                    span.late_attributes[keys.OUTCOME] = "ok"
+                    span.end_unbuilt(end_ns)
+                else:
+                    if not self.failed:
+                        status = getattr(span, "status", None)  # the user may have set it through the OTel API
+                        self._put(keys.OUTCOME, "ok" if status is None or status.is_ok else "error")
+                    span.end(end_ns)
+        if recorder.decoder.jobs and (job := recorder.decoder.jobs.get(span.get_span_context().span_id)):
+            recorder.decoder.submit(job)
+        self.recorder = None
+
+    def _write_again(self) -> None:
+        """The journal ignores an end that it has. Other processors would export the span twice."""
+        if type(span := self.span) is DeferredSpan:
+            span.origin[0].journal.on_end(span)
 
 
 def start_with(
@@ -158,8 +183,12 @@ def start_with(
         span = deferring.start_span(name, context, attributes, links, start_ns, scope.run_id)
     else:
         span = recorder.tracer.start_span(name, context, attributes=attributes, links=links, start_time=start_ns)
-    inner = Context({**context, _SPAN_KEY: span, SCOPE_KEY: scope})
-    return OpenSpan(span, recorder if deferring or span.is_recording() else None, inner)
+    try:
+        inner = Context({**context, _SPAN_KEY: span, SCOPE_KEY: scope})
+        return OpenSpan(span, recorder if deferring or span.is_recording() else None, inner)
+    except BaseException as interruption:
+        OpenSpan(span, recorder if span.is_recording() else None).end(interruption)
+        raise
 
 
 def as_new_trace(context: Context, scope: Scope) -> tuple[Context, list[Link]]:
@@ -180,23 +209,27 @@ def start_span(
     start_ns: int | None = None,
 ) -> OpenSpan:
     """`inherited` attributes are also stamped on every span made inside this one."""
-    with guarded:
-        recorder = _runtime.recorder()
-        context = get_current() if context is None else context
-        scope = scope_in(context)
-        if recorder is None or scope.muted:
-            return OpenSpan()
-        scope = replace(scope, attributes={**scope.attributes, **(inherited or {})})
-        links: list[Link] = []
-        if new_trace:
-            context, links = as_new_trace(context, scope)
-        own = {key: value for key, value in (attributes or {}).items() if value is not None} | {keys.KIND: kind}
-        if input is not NOTHING and recorder.captures:
-            own[keys.INPUT] = recorder.encoder.encode(input)
-        started = start_with(
-            recorder, context, scope, clean_text(str(name)), own, links + ([Link(link)] if link else []), start_ns
-        )
-        if kind in _ANCHOR_KINDS and started.recorder:
-            scope.anchors = {**scope.anchors, kind: started.span.get_span_context()}
-        return started
-    return OpenSpan()
+    started = OpenSpan()
+    try:
+        with guarded:
+            recorder = _runtime.recorder()
+            context = get_current() if context is None else context
+            scope = scope_in(context)
+            if recorder is None or scope.muted:
+                return started
+            scope = replace(scope, attributes={**scope.attributes, **(inherited or {})})
+            links: list[Link] = []
+            if new_trace:
+                context, links = as_new_trace(context, scope)
+            own = {key: value for key, value in (attributes or {}).items() if value is not None} | {keys.KIND: kind}
+            if input is not NOTHING and recorder.captures:
+                own[keys.INPUT] = recorder.encoder.encode(input)
+            started = start_with(
+                recorder, context, scope, clean_text(str(name)), own, links + ([Link(link)] if link else []), start_ns
+            )
+            if kind in _ANCHOR_KINDS and started.recorder:
+                scope.anchors = {**scope.anchors, kind: started.span.get_span_context()}
+    except BaseException as interruption:
+        started.end(interruption)
+        raise
+    return started

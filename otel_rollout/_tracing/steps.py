@@ -2,8 +2,7 @@
 
 import sys
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -13,25 +12,23 @@ from otel_rollout import _keys as keys
 from otel_rollout._guard import guarded
 from otel_rollout._recorder import State
 from otel_rollout._settings import variable
+from otel_rollout._tracing.blocks import Block, SilentBlock, no_block
 from otel_rollout._tracing.scope import Scope, scope_in, with_scope
 from otel_rollout._tracing.spans import OpenSpan, start_span
 from otel_rollout._tracing.values import as_number, attribute_value
+from otel_rollout._tracing.wrapping import is_compiling
 
 _ROLLOUT_ATTRIBUTES = (keys.SAMPLE_INDEX, keys.ROLLOUT_N, keys.VALIDATE, keys.GROUP_ID)
 
 
-@contextmanager
-def training_step(step: int) -> Iterator[None]:
+def training_step(step: int) -> Block[None]:
     """One training step, as its own trace. Ops, actions and rollouts inside inherit the step."""
-    with start_step(step):
-        yield
+    return no_block() if is_compiling() else SilentBlock(start_step, step)
 
 
-@contextmanager
-def phase(name: str) -> Iterator[None]:
+def phase(name: str) -> Block[None]:
     """A timed part of a step, such as "gen" or "update_actor"."""
-    with start_span(name, "phase"):
-        yield
+    return no_block() if is_compiling() else SilentBlock(start_span, name, "phase")
 
 
 def active_mlflow_run(scope: Scope) -> str | None:
@@ -41,21 +38,19 @@ def active_mlflow_run(scope: Scope) -> str | None:
 
 
 def start_step(step: Any) -> OpenSpan:
+    context = None
     with guarded:
         outer = scope_in()
         attributes = {key: value for key, value in outer.attributes.items() if key not in _ROLLOUT_ATTRIBUTES}
         anchors = {kind: anchor for kind, anchor in outer.anchors.items() if kind != "step"}
         run_id = active_mlflow_run(outer)
         scope = replace(outer, attributes=attributes, rollout=None, anchors=anchors, mlflow_run_id=run_id)
-        return start_span(
-            "training_step",
-            "step",
-            attributes={keys.MLFLOW_RUN_ID: run_id},
-            inherited={} if step is None else {keys.STEP: attribute_value(step)},
-            context=with_scope(scope),
-            new_trace=True,
-        )
-    return OpenSpan()
+        inherited = {} if step is None else {keys.STEP: attribute_value(step)}
+        context = with_scope(scope)
+    if context is None:
+        return OpenSpan()
+    own = {keys.MLFLOW_RUN_ID: run_id}
+    return start_span("training_step", "step", attributes=own, inherited=inherited, context=context, new_trace=True)
 
 
 def numeric_metrics(metrics: Mapping[Any, Any], wait_for_device: bool = False, prefix: str = "") -> dict[str, float]:
@@ -83,7 +78,11 @@ def record_metrics(
             rank = int(variable("RANK"))
         attributes = {keys.STEP: None if step is None else attribute_value(step), keys.RANK: rank}
         span = start_span("metrics", "metrics", attributes=attributes, context=context, start_ns=at_ns)
-        if span.recorder:
-            with guarded:
-                span.set({keys.METRICS: str(span.recorder.encoder.encode_unmasked(numeric_metrics(metrics)))})
-        span.end(end_ns=at_ns)
+        try:
+            if span.recorder:
+                with guarded:
+                    span.set({keys.METRICS: str(span.recorder.encoder.encode_unmasked(numeric_metrics(metrics)))})
+            span.end(end_ns=at_ns)
+        except BaseException as interruption:
+            span.end(interruption, at_ns)
+            raise

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from otel_rollout._guard import guarded, warn_once
+from otel_rollout._interruptions import reraise_interruption
 
 _CHUNK = 256
 _OVERLAP = 8
@@ -98,6 +99,7 @@ class Job:
     decode: Callable[[], DecodedText]
     # Span processors add themselves when the span ends.
     listeners: list[Callable[[DecodedText], None]] = field(default_factory=list)
+    submitted: bool = False
 
 
 class Decoder:
@@ -110,29 +112,33 @@ class Decoder:
         self._lock = threading.RLock()
         self._queued_tokens = 0
         self._thread: threading.Thread | None = None
+        self._working = threading.Lock()
 
     def promise(self, span_id: int, tokens: int, decode: Callable[[], DecodedText]) -> Job | None:
         """Call before the span ends, and `submit` after. None if the decoder is too far behind."""
-        with self._lock:
-            if self._queued_tokens > _MAX_QUEUED_TOKENS:
-                warn_once("decoder", "the tokenizer cannot keep up, so some spans have their token ids but no text")
-                return None
-            self._queued_tokens += tokens
+        if self._queued_tokens > _MAX_QUEUED_TOKENS:
+            warn_once("decoder", "the tokenizer cannot keep up, so some spans have their token ids but no text")
+            return None
         job = self.jobs[span_id] = Job(span_id, tokens, decode)
         return job
 
     def submit(self, job: Job) -> None:
+        """Safe to repeat."""
         with guarded, self._lock:
-            self._queue.put(job)
-            if self._thread is None:
+            if not job.submitted:
+                job.submitted = True
+                self._queued_tokens += job.tokens
+                self._queue.put(job)
+            if not self._working.locked() and (self._thread is None or not self._thread.is_alive()):
+                if self._thread is None and multiprocessing.parent_process():  # such a child runs no atexit handler
+                    multiprocessing.util.Finalize(None, lambda: self.drain(time.monotonic() + 5), exitpriority=0)
                 self._thread = threading.Thread(target=self._work, name="otel_rollout decoder", daemon=True)
                 self._thread.start()
-                if multiprocessing.parent_process():  # such a child runs no atexit handler
-                    multiprocessing.util.Finalize(None, lambda: self.drain(time.monotonic() + 5), exitpriority=0)
 
     def _work(self) -> None:
-        while True:
-            self._run(self._queue.get())
+        with self._working:  # an interrupted start may be repeated, and two threads must not share a TextCache
+            while True:
+                self._run(self._queue.get())
 
     def _run(self, job: Job) -> None:
         text = DecodedText()
@@ -140,13 +146,15 @@ class Decoder:
             if job.listeners:
                 text = job.decode()
         except Exception as error:
+            reraise_interruption(error)
             warn_once("decode", f"the tokenizer raised {type(error).__name__}: such spans keep their ids but no text")
-        for listener in job.listeners:
-            with guarded:
-                listener(text)
-        with self._lock:
-            self._queued_tokens -= job.tokens
-            self.jobs.pop(job.span_id, None)
+        finally:
+            for listener in job.listeners:
+                with guarded:
+                    listener(text)
+            with self._lock:
+                self._queued_tokens -= job.tokens
+                self.jobs.pop(job.span_id, None)
 
     def drain(self, deadline: float) -> None:
         waited_for = list(self.jobs)

@@ -7,6 +7,7 @@ import sys
 
 from otel_rollout import _boot
 from otel_rollout._guard import warn_once_per_job
+from otel_rollout._interruptions import reraise_interruption
 from otel_rollout._settings import read_settings
 from otel_rollout.integrations._base import Integration
 
@@ -47,4 +48,5 @@ def _apply(name: str) -> None:
         integration: Integration = entry_points()[name].load()
         integration.apply()
     except Exception as error:
+        reraise_interruption(error)
         warn_once_per_job(f"the {name} integration failed, so {name} is not traced: {type(error).__name__}: {error}")

@@ -12,7 +12,10 @@ from otel_rollout.integrations._base import Hook, Integration, before
 
 def _carry_to_executor(original: Any) -> Any:
     def submit(self: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return original(self, carrying_context(function) if is_traced() else function, *args, **kwargs)
+        # An InterpreterPoolExecutor is a ThreadPoolExecutor that pickles its work.
+        pickles = getattr(sys.modules.get("concurrent.futures.interpreter"), "InterpreterPoolExecutor", ())
+        carries = is_traced() and not isinstance(self, pickles)
+        return original(self, carrying_context(function) if carries else function, *args, **kwargs)
 
     return submit
 

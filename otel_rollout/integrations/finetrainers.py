@@ -1,12 +1,10 @@
 """finetrainers: each `log` as metrics, and each `timed` block as a phase."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from otel_rollout import _runtime
-from otel_rollout._tracing.spans import start_span
-from otel_rollout._tracing.steps import record_metrics
+from otel_rollout._tracing.blocks import Nested
+from otel_rollout._tracing.steps import phase, record_metrics
 from otel_rollout.integrations._base import Hook, Integration, before
 
 
@@ -22,10 +20,8 @@ def _on_log(backend: Any, metrics: Any, step: Any) -> None:
 
 
 def _timed(original: Any) -> Any:
-    @contextmanager
-    def timed(self: Any, name: Any, *args: Any, **kwargs: Any) -> Iterator[Any]:
-        with start_span(name, "phase"), original(self, name, *args, **kwargs) as timer:
-            yield timer
+    def timed(self: Any, name: Any, *args: Any, **kwargs: Any) -> Nested:
+        return Nested(phase(name), lambda: original(self, name, *args, **kwargs))
 
     return timed
 

@@ -9,9 +9,11 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 from otel_rollout._guard import warn_once
+from otel_rollout._interruptions import reraise_interruption
 from otel_rollout._journal.sdk_spans import hex_ids, span_context
 from otel_rollout._tracing.actions import action_span, error_in, record_event, record_result, span_of
 from otel_rollout._tracing.spans import OpenSpan
+from otel_rollout._tracing.stacktrace import text_of
 from otel_rollout.pipeline import _saved
 from otel_rollout.pipeline._events import ActionState, Event, EventHandler
 
@@ -55,7 +57,7 @@ def with_event(method: Method) -> Method:
         finally:
             self._announcing = False
         if (failure := error_in(output)) is not None:
-            self.action_event(ActionState.Error, str(failure), output)
+            self.action_event(ActionState.Error, text_of(failure), output)
         elif not self._was_cut_short():
             self.action_event(ActionState.Done, "", output)
         return output
@@ -151,11 +153,12 @@ class BaseAction(ABC):
             if self.event_handler is not None:
                 self.event_handler.dispatch(Event(type(self), self.id, state, msg, data))
         except Exception as error:
+            reraise_interruption(error)
             handler = type(self.event_handler).__name__
-            warn_once(f"handler {handler}", f"{handler}.dispatch raised {error!r}; the action goes on")
+            warn_once(f"handler {handler}", f"{handler}.dispatch raised {text_of(error, repr)}; the action goes on")
 
     def action_error_event(self, e: BaseException) -> None:
-        self.action_event(ActionState.Error, f"{type(e).__name__}: {e}", {"error": e})
+        self.action_event(ActionState.Error, f"{type(e).__name__}: {text_of(e)}", {"error": e})
 
     def _set_handler(self, handler: EventHandler, action_id: str | None, replace: bool) -> bool:
         """True if this action is, or holds, the one meant."""
@@ -188,6 +191,7 @@ class BaseAction(ABC):
         try:
             restore = self._restorer(saved)
         except (KeyError, TypeError, IndexError, AttributeError) as error:
+            reraise_interruption(error)
             raise ValueError(f"this pipeline state is damaged: {error!r}") from None
         restore()
         return self

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from otel_rollout._tracing.actions import error_in
+from otel_rollout._tracing.stacktrace import text_of
 from otel_rollout.pipeline._action import BaseAction, private_copy, with_event
 from otel_rollout.pipeline._events import ActionState, EventHandler
 
@@ -96,7 +97,7 @@ class Pipeline(BaseAction):
             if isinstance(error := error_in(output), BaseException):
                 raise error
             if error is not None:
-                raise PipelineError(f"{action.name} failed: {error}")
+                raise PipelineError(f"{action.name} failed: {text_of(error)}")
             with self._lock:
                 if action.state is ActionState.Stopped:
                     self.state = ActionState.Stopped

@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from otel_rollout._interruptions import reraise_interruption
 from otel_rollout._payload import arrays
 
 FORMAT = "otel_rollout.pipeline"
@@ -30,6 +31,7 @@ def dump(progress: dict[str, Any]) -> bytes:
         data = json.dumps({"format": FORMAT, "version": VERSION, "action": progress}, default=_plain).encode()
         _require_text_keys(progress)
     except (TypeError, ValueError) as error:
+        reraise_interruption(error)
         raise TypeError(
             f"cannot save the progress of {progress['name']!r}: {error}. Pass JSON values between actions, "
             "such as a checkpoint's path in place of the model"
@@ -41,6 +43,7 @@ def load(data: bytes | str) -> Any:
     try:
         saved = json.loads(data)
     except (ValueError, TypeError) as error:
+        reraise_interruption(error)
         raise ValueError(f"this is not saved pipeline state, which is JSON: {error}") from None
     if not isinstance(saved, dict) or saved.get("format") != FORMAT:
         raise ValueError("this JSON is not saved pipeline state: it did not come from dumps()")

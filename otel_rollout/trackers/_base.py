@@ -1,15 +1,17 @@
 """What all trackers share: timers that add up until the next `log`."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from otel_rollout import _keys as keys
 from otel_rollout._guard import guarded, warn_once
+from otel_rollout._interruptions import ignoring, reraise_interruption
 from otel_rollout._shipper.backend import describe
+from otel_rollout._tracing.blocks import Block, no_block
 from otel_rollout._tracing.spans import start_span
-from otel_rollout.trackers._timer import Timer, TimerDevice
+from otel_rollout._tracing.wrapping import is_compiling
+from otel_rollout.trackers._timer import CompiledTimer, Timer, TimerDevice
 
 _MAX_PENDING_TIMERS = 1024
 
@@ -30,21 +32,11 @@ class BaseTracker:
     def _totals(self) -> dict[str, float]:
         return {}
 
-    @contextmanager
-    def timed(self, name: str, device: TimerDevice = TimerDevice.CPU, device_sync: bool = False) -> Iterator[Timer]:
+    def timed(self, name: str, device: TimerDevice = TimerDevice.CPU, device_sync: bool = False) -> Block[Timer]:
         """Time the block as a phase. Its seconds add up under `name` until the next `log`, also if it raises."""
-        with start_span(name, "phase") as span:
-            timer = Timer(name, device, device_sync)
-            try:
-                yield timer
-            finally:
-                with guarded:  # a CUDA error here must not hide the block's own
-                    timer._stop()
-                    self._timers.append(timer)
-                    if device_sync and timer._cuda:
-                        span.set({keys.DEVICE_SECONDS: timer.elapsed_time})
-                    if len(self._timers) > _MAX_PENDING_TIMERS:
-                        self._add_up(_MAX_PENDING_TIMERS // 2)
+        if is_compiling():
+            return no_block(CompiledTimer(name))
+        return Block(_Timing, self, name, device, device_sync)
 
     def _add_up(self, count: int) -> None:
         # Put off until now, because reading a CUDA timer waits for its stream.
@@ -64,6 +56,34 @@ class BaseTracker:
 
     def finish(self) -> None:
         """Safe to repeat."""
+
+
+class _Timing:
+    def __init__(self, tracker: BaseTracker, name: str, device: TimerDevice, device_sync: bool) -> None:
+        self._tracker = tracker
+        self._options = (name, device, device_sync)
+        self._timer: Timer | None = None
+        self._span = start_span(name, "phase")
+
+    def __enter__(self) -> Timer:
+        self._span.__enter__()
+        self._timer = Timer(*self._options)
+        return self._timer
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        timer, self._timer = self._timer, None
+        if timer is not None:
+            with guarded:  # a CUDA error here must not hide the block's own
+                timer._stop()
+                self._tracker._timers.append(timer)
+                if timer._device_sync and timer._cuda:
+                    self._span.set({keys.DEVICE_SECONDS: timer.elapsed_time})
+                if len(self._tracker._timers) > _MAX_PENDING_TIMERS:
+                    self._tracker._add_up(_MAX_PENDING_TIMERS // 2)
+        self._span.__exit__(kind, error, None)
+
+    def _abandon(self) -> None:
+        self._span._abandon()
 
 
 def _with_timings(log: Callable[..., None]) -> Any:
@@ -97,9 +117,21 @@ class SequentialTracker(BaseTracker):
                 tracker.finish()
 
 
-@contextmanager
-def surviving(tracker: str, doing: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        warn_once(f"{tracker} {doing}", f"{tracker} failed to {doing}, and training goes on: {describe(error)}")
+class surviving:
+    def __init__(self, tracker: str, doing: str) -> None:
+        self._tracker = tracker
+        self._doing = doing
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> bool:
+        if not isinstance(error, Exception):
+            return False
+        reraise_interruption(error)
+        cause = type(error).__name__
+        with ignoring(Exception):
+            cause = describe(error)
+        tracker, doing = self._tracker, self._doing
+        warn_once(f"{tracker} {doing}", f"{tracker} failed to {doing}, and training goes on: {cause}")
+        return True

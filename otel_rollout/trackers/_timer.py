@@ -52,3 +52,12 @@ class Timer:
             return float(end - self._started_at)
         end.synchronize()
         return float(self._started_at.elapsed_time(end)) / 1000
+
+
+class CompiledTimer:
+    """Stands in for a Timer under torch.compile, where no clock can be read."""
+
+    elapsed_time = float("nan")
+
+    def __init__(self, name: str) -> None:
+        self.name = name

@@ -3,7 +3,6 @@
 import contextvars
 import itertools
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -51,8 +50,7 @@ def _get_train_func(original: Any) -> Any:
     return get
 
 
-@contextmanager
-def worker_span(packed: dict[str, Any] | None) -> Iterator[None]:
+def worker_span(packed: dict[str, Any] | None) -> OpenSpan:
     span = OpenSpan()
     with guarded:
         import ray.train
@@ -60,8 +58,7 @@ def worker_span(packed: dict[str, Any] | None) -> Iterator[None]:
         rank = ray.train.get_context().get_world_rank()
         _worker.set((rank, itertools.count(1)))
         span = start_span("train_worker", "op", inherited={keys.RANK: rank}, context=packed and carrier.unpack(packed))  # type: ignore[arg-type]
-    with span:
-        yield
+    return span
 
 
 def _on_report(metrics: Any, *args: Any, **kwargs: Any) -> None:

@@ -1,6 +1,5 @@
 """A span for each tool call. verl turns a tool's exception into text, so the exception is caught on its way there."""
 
-import contextlib
 import contextvars
 import inspect
 import json
@@ -10,6 +9,7 @@ from typing import Any
 
 from otel_rollout import _keys as keys
 from otel_rollout._guard import guarded
+from otel_rollout._interruptions import ignoring
 from otel_rollout._tracing.scope import leave
 from otel_rollout._tracing.spans import OpenSpan, start_span
 from otel_rollout._tracing.values import attribute_value
@@ -28,7 +28,7 @@ class _CatchInFlight(logging.Filter):
 
     def filter(self, record: logging.LogRecord) -> bool:
         span, error = _current_call.get(), sys.exc_info()[1]
-        if span and error and str(record.msg).startswith("Error executing tool"):
+        if span and error is not None and str(record.msg).startswith("Error executing tool"):
             span.record_error(error)
         return True
 
@@ -44,7 +44,7 @@ def _call_tool(original: Any) -> Any:
         span = OpenSpan()
         with guarded:
             arguments = tool_call.arguments
-            with contextlib.suppress(ValueError, TypeError, RecursionError):
+            with ignoring(ValueError, TypeError, RecursionError):
                 arguments = json.loads(arguments)
             name = str(attribute_value(tool_call.name))[:200]
             span = start_span(

@@ -1,16 +1,15 @@
 """verl's own three tracing names, served by us."""
 
-import contextlib
 import inspect
-from collections.abc import Iterator
 from typing import Any
 
 from otel_rollout import _runtime
 from otel_rollout._guard import guarded
+from otel_rollout._tracing.blocks import Block, Nested
 from otel_rollout._tracing.calls import Op
 from otel_rollout._tracing.compat import verl_default_mlflow_uri
 from otel_rollout._tracing.ops import traced
-from otel_rollout._tracing.rollouts import limit_samples, rollout_trace_attr
+from otel_rollout._tracing.rollouts import Rollout, limit_samples, rollout_trace_attr
 from otel_rollout._tracing.scope import scope_in
 from otel_rollout.integrations._base import Hook
 
@@ -61,16 +60,18 @@ def _when_verl_traces(func: Any, decorated: Any) -> Any:
     return decorated if not is_generator and next(iter(inspect.signature(func).parameters), None) == "self" else func
 
 
+def _start_rollout(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    block = None
+    # Inside verl's own worker the rollout is open already, with a better identity.
+    if scope_in().rollout is None:
+        with guarded:
+            block = rollout_trace_attr(*args, **kwargs)
+    return Rollout() if block is None else block.start()
+
+
 def _trace_attr(original: Any) -> Any:
-    @contextlib.contextmanager
-    def scope(*args: Any, **kwargs: Any) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(original(*args, **kwargs))
-            # Inside verl's own worker the rollout is open already, with a better identity.
-            if scope_in().rollout is None:
-                with guarded:
-                    stack.enter_context(rollout_trace_attr(*args, **kwargs))
-            yield
+    def scope(*args: Any, **kwargs: Any) -> Nested:
+        return Nested(Block(_start_rollout, args, kwargs), lambda: original(*args, **kwargs))
 
     return scope
 

@@ -1,0 +1,125 @@
+"""`with` blocks around user code.
+
+contextlib's own would not do: contextmanager assigns to an exception's __traceback__ and ExitStack to its __context__,
+which a frozen exception refuses.
+"""
+
+from collections.abc import Callable, Generator
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Generic, Protocol, TypeVar, cast
+
+from otel_rollout._tracing.scope import Function
+from otel_rollout._tracing.wrapping import is_compiling, stand_in
+
+Value = TypeVar("Value")
+
+
+class Opened(Protocol):
+    def __enter__(self) -> Any: ...
+
+    def __exit__(self, kind: Any, error: BaseException | None, trace: Any, /) -> None:
+        """Safe to repeat."""
+
+    def _abandon(self) -> None:
+        """End it although `__exit__` never ran."""
+
+
+def _abandon_if_dropped(opened: Opened) -> Generator[None, None, None]:
+    """A signal handler can raise as `__exit__` is called, before its first line. No `try` can cover that."""
+    try:
+        yield
+    except GeneratorExit:
+        opened._abandon()
+
+
+class Block(Generic[Value]):
+    """Calls `start` on entry. As a decorator it puts each call in a block of its own."""
+
+    __slots__ = ("_arguments", "_net", "_opened", "_start")
+
+    def __init__(self, start: Callable[..., Opened], *arguments: Any) -> None:
+        self._start = start
+        self._arguments = arguments
+
+    def start(self) -> Opened:
+        return self._start(*self._arguments)
+
+    def __enter__(self) -> Value:
+        opened = self._opened = self.start()
+        try:
+            self._net = _abandon_if_dropped(opened)
+            next(self._net)
+            value: Value = opened.__enter__()
+            return value
+        except BaseException as interruption:
+            opened.__exit__(None, interruption, None)
+            raise
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        try:
+            self._opened.__exit__(kind, error, trace)
+        except BaseException as interruption:
+            self._opened.__exit__(None, interruption, None)
+            raise
+        finally:
+            next(self._net, None)
+
+    def __call__(self, function: Function) -> Function:
+        kind, start, arguments = type(self), self._start, self._arguments
+
+        def in_block(*args: Any, **kwargs: Any) -> Any:
+            if is_compiling():
+                return function(*args, **kwargs)
+            with kind(start, *arguments):
+                return function(*args, **kwargs)
+
+        return cast(Function, stand_in(in_block, function))
+
+
+class SilentBlock(Block[None]):
+    """Gives nothing to `as`."""
+
+    __slots__ = ()
+
+    def __enter__(self) -> None:
+        super().__enter__()
+
+
+def no_block(value: Any = None) -> Block[Any]:
+    """For compiled code: torch.compile can break its graph inside a nullcontext, but not inside a class of ours."""
+    return nullcontext(value)  # type: ignore[return-value]
+
+
+class Nested:
+    """`with outer, inner as value`, as one object. Only `inner` may suppress an exception."""
+
+    def __init__(self, outer: Block[Any], make_inner: Callable[[], AbstractContextManager[Any]]) -> None:
+        self._outer = outer
+        self._make_inner = make_inner
+        self._inner = make_inner()
+
+    def __enter__(self) -> Any:
+        self._outer.__enter__()
+        try:
+            return self._inner.__enter__()
+        except BaseException as error:
+            self._outer.__exit__(type(error), error, None)
+            raise
+
+    def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> bool:
+        try:
+            suppressed = bool(self._inner.__exit__(kind, error, trace))
+        except BaseException as raised:
+            self._outer.__exit__(type(raised), raised, None)
+            raise
+        self._outer.__exit__(kind, None if suppressed else error, None)
+        return suppressed
+
+    def __call__(self, function: Function) -> Function:
+        make_inner = self._make_inner
+
+        def in_inner(*args: Any, **kwargs: Any) -> Any:
+            with make_inner():
+                return function(*args, **kwargs)
+
+        return self._outer(cast(Function, stand_in(in_inner, function)))
