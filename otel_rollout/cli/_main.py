@@ -1,6 +1,8 @@
 """The command group. Each command loads only when it is called, which keeps `status` and `run` quick."""
 
 import importlib
+import io
+import sys
 from typing import Any
 
 import click
@@ -12,6 +14,12 @@ _COMMANDS = ("run", "demo", "doctor", "export", "runs", "summary", "status", "sh
 
 
 class _Commands(click.Group):
+    def main(self, *args: Any, **kwargs: Any) -> Any:
+        # A run's text may have characters that the terminal's encoding lacks. They are spelled out, as on stderr.
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")
+        return super().main(*args, **kwargs)
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_COMMANDS)
 

@@ -3,11 +3,9 @@
 import contextlib
 import os
 import signal
-import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import click
 
@@ -17,9 +15,7 @@ from otel_rollout._journal.layout import RunDir
 from otel_rollout._settings import VARIABLES, as_text, parse_names, parse_run_id, read_settings
 from otel_rollout._shipper.destinations import problem_with
 from otel_rollout._shipper.waiting import wait_at_exit
-
-_PASSED_ON = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
-_FROM_THE_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
+from otel_rollout.cli._child import run_child
 
 
 def exporter_names(context: object, option: object, values: Sequence[str]) -> tuple[str, ...]:
@@ -28,31 +24,6 @@ def exporter_names(context: object, option: object, values: Sequence[str]) -> tu
         if problem := problem_with(name):
             raise click.BadParameter(problem)
     return names
-
-
-def _is_in_foreground() -> bool:
-    with contextlib.suppress(OSError), open("/dev/tty") as terminal:
-        return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
-    return False
-
-
-def _run_child(command: Sequence[str]) -> int:
-    try:
-        child = subprocess.Popen(command, close_fds=False)
-    except OSError as error:
-        click.echo(f"otel-rollout: cannot run {command[0]}: {error.strerror}", err=True)
-        sys.exit(127 if isinstance(error, FileNotFoundError) else 126)
-
-    def pass_on(number: int, frame: object) -> None:
-        # The terminal has sent Ctrl-C to the child already, and a second one would cut its clean-up short.
-        if number not in _FROM_THE_KEYBOARD or not _is_in_foreground():
-            child.send_signal(number)
-
-    handlers: dict[signal.Signals, Any] = {number: signal.signal(number, pass_on) for number in _PASSED_ON}
-    status = child.wait()
-    for number, handler in handlers.items():
-        signal.signal(number, handler)
-    return status
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -67,7 +38,7 @@ def run(exporters: tuple[str, ...], directory: Path | None, run_id: str | None, 
     settings = read_settings()
     launch = inherited_launch(settings) or new_launch(settings)
     os.environ.update(launch.variables())
-    status = _run_child(command)
+    status = run_child(command)
     host = RunDir(Path(launch.directory, launch.run_id)).host()
     with guarded:
         if host.journal.is_dir():

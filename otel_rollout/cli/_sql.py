@@ -35,6 +35,8 @@ def sql(run_dir: RunDir, query: str, as_json: bool, as_csv: bool) -> None:
     """Run a DuckDB QUERY on the views spans, rollouts, reward_parts, groups, steps and metrics."""
     if as_json and as_csv:
         raise click.UsageError("choose one of --json and --csv")
+    # Under an ASCII locale, Python reads the UTF-8 of an argument as lone surrogates.
+    query = query.encode(errors="surrogateescape").decode(errors="replace")
     with Run(run_dir) as run:
         rows = run.sql(query)
         columns = list(rows[0]) if rows else [name for name, *_ in run._db.description or ()]
