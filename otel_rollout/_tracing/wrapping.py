@@ -1,7 +1,6 @@
 """Makes a wrapper pass for the callable that it wraps, however odd that is."""
 
 import functools
-import inspect
 import types
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -9,6 +8,7 @@ from typing import Any, TypeVar
 from otel_rollout._interruptions import ignoring
 
 Check = TypeVar("Check", bound=Callable[[], bool])
+_METHODS = (types.FunctionType, types.MethodDescriptorType, staticmethod, classmethod)
 
 
 def _true() -> bool:
@@ -52,7 +52,7 @@ def _offered_methods(function: Any) -> list[str]:
         function = function.__func__
     owner = function if issubclass(type(function), type) else type(function)
     members = {name: member for base in reversed(owner.__mro__) for name, member in vars(base).items()}
-    return [name for name, member in members.items() if not name.startswith("_") and inspect.isroutine(member)]
+    return [name for name, member in members.items() if not name.startswith("_") and type(member) in _METHODS]
 
 
 def stand_in(wrapper: Any, function: Any) -> Any:
@@ -63,11 +63,9 @@ def stand_in(wrapper: Any, function: Any) -> Any:
             if name not in ("__module__", "__doc__") or value is None or type(value) is str:
                 setattr(wrapper, name, value)
     vars(wrapper).update(attribute_of(function, "__dict__", dict) or {})
-    for name in _offered_methods(function):
-        # getattr_static, because a descriptor such as cached_property would run the user's code.
-        if not isinstance(inspect.getattr_static(function, name, None), functools.cached_property):
-            with ignoring(Exception):
-                vars(wrapper).setdefault(name, getattr(function, name))
+    for method in _offered_methods(function):
+        with ignoring(Exception):
+            vars(wrapper).setdefault(method, getattr(function, method))
     wrapper.__wrapped__ = function
     code = attribute_of(function, "__code__", types.CodeType)
     place = (code.co_filename, code.co_firstlineno) if code else None
