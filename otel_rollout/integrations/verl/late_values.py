@@ -1,13 +1,13 @@
 """Advantages, and rewards that the trainer computes, put back on their rollouts."""
 
-import json
 import math
 from collections.abc import Sequence
 from typing import Any
 
 from otel_rollout._tracing.rewards import annotate
 from otel_rollout.integrations._base import Hook, after
-from otel_rollout.integrations.verl.rollouts import REF_COLUMN, numeric_parts
+from otel_rollout.integrations.verl.handover import Mark, marks_of, queued_marks
+from otel_rollout.integrations.verl.rollouts import numeric_parts
 
 _REMEMBERED_REWARDS = 20_000
 # Several hooks may see one reward. Keyed by the hash of the ref.
@@ -26,14 +26,14 @@ def _is_news(ref: str, reward: float, recorded: float | None) -> bool:
 
 
 def _annotate_rows(
-    marks: Sequence[Any],
+    marks: Sequence[Mark | None],
     rewards: Sequence[float] | None,
     advantages: Sequence[float] | None = None,
     extra_info: dict[str, Any] | None = None,
 ) -> None:
     done = set()
     for row, mark in enumerate(marks):
-        ref, recorded = json.loads(mark) if isinstance(mark, str) else ("", None)
+        ref, recorded = mark or ("", None)
         if not ref or ref in done:  # padding repeats rows
             continue
         done.add(ref)
@@ -44,7 +44,7 @@ def _annotate_rows(
         annotate(ref, **late)
 
 
-def _annotate_advantages(data: Any, marks: Sequence[Any]) -> None:
+def _annotate_advantages(data: Any, marks: Sequence[Mark | None]) -> None:
     batch = data.batch
     mask = batch["response_mask"]
     # The mean over the model's tokens. Under GRPO they all have the same advantage.
@@ -54,29 +54,28 @@ def _annotate_advantages(data: Any, marks: Sequence[Any]) -> None:
 
 
 def _after_advantage(data: Any, *args: Any, **kwargs: Any) -> None:
-    if REF_COLUMN in data.non_tensor_batch:
-        _annotate_advantages(data, data.non_tensor_batch[REF_COLUMN])
+    if any(marks := marks_of(data, forget=True)):
+        _annotate_advantages(data, marks)
 
 
 def _after_extract_reward(result: Any, batch: Any) -> None:
-    if REF_COLUMN in batch.non_tensor_batch:
-        _annotate_rows(batch.non_tensor_batch[REF_COLUMN], result[0].sum(-1).tolist(), extra_info=result[1])
-
-
-def _queued(keys: list[str], partition_id: str, *fields: str) -> tuple[list[Any], Any]:
-    import transfer_queue
-
-    rows = transfer_queue.kv_batch_get(keys=keys, partition_id=partition_id, select_fields=["extra_fields", *fields])
-    return [getattr(extra, "data", extra).get(REF_COLUMN) for extra in rows["extra_fields"]], rows
+    if any(marks := marks_of(batch, forget=False)):
+        _annotate_rows(marks, result[0].sum(-1).tolist(), extra_info=result[1])
 
 
 def _after_v1_advantage(result: Any, data: Any, batch_keys: list[str], *args: Any, **kwargs: Any) -> None:
-    _annotate_advantages(result, _queued(batch_keys, "train")[0])
+    if any(marks := queued_marks(batch_keys, forget=True)):
+        _annotate_advantages(result, marks)
 
 
 def _after_v1_reward(batch: Any, *args: Any, **kwargs: Any) -> None:
-    marks, rows = _queued(batch.keys, batch.partition_id, "rm_scores")
-    _annotate_rows(marks, [float(scores.sum()) for scores in rows["rm_scores"].unbind()])
+    import transfer_queue
+
+    if any(marks := queued_marks(batch.keys, forget=False)):
+        rows = transfer_queue.kv_batch_get(
+            keys=batch.keys, partition_id=batch.partition_id, select_fields=["rm_scores"]
+        )
+        _annotate_rows(marks, [float(scores.sum()) for scores in rows["rm_scores"].unbind()])
 
 
 HOOKS = [

@@ -1,24 +1,25 @@
 """A trace for each run of an agent loop, with its identity, transcript and reward."""
 
 import collections
+import contextvars
+import hashlib
 import inspect
 import json
+import os
 from typing import Any
 
 from otel_rollout import _keys as keys
 from otel_rollout._guard import guarded
 from otel_rollout._tracing.rollouts import Rollout, set_reward, start_rollout
-from otel_rollout._tracing.scope import scope_in
+from otel_rollout._tracing.scope import leave, scope_in
 from otel_rollout._tracing.spans import NOTHING, OpenSpan, start_span
 from otel_rollout._tracing.values import as_number, prompt_hash
-from otel_rollout.integrations._base import Hook
-from otel_rollout.integrations.verl import steps
+from otel_rollout.integrations._base import Hook, before
+from otel_rollout.integrations.verl import handover, steps
 
 _MODULE = "verl.experimental.agent_loop.agent_loop"
-# Carries each row's number within its group from the manager to the workers, and is removed on both sides.
-_NUMBER_COLUMN = "_otel_rollout_n"
-# Stays in the batch, so that the trainer finds each rollout again however it reorders them.
-REF_COLUMN = "otel_rollout_ref"
+# The running rollout's position in its worker's chunk, on v0.
+_position: contextvars.ContextVar[int | None] = contextvars.ContextVar("verl row", default=None)
 
 
 def _sample_index(trajectory: dict[str, Any], row: dict[str, Any]) -> Any:
@@ -51,9 +52,14 @@ def _start(trajectory: dict[str, Any], row: dict[str, Any], number: Any) -> Roll
 
 def _run_agent_loop(original: Any) -> Any:
     async def run(self: Any, *args: Any, **kwargs: Any) -> Any:
-        rollout, number = Rollout(), kwargs.pop(_NUMBER_COLUMN, None)
+        rollout = Rollout()
         with guarded:
-            rollout = _start(kwargs["trajectory"] if "trajectory" in kwargs else args[1], kwargs, number)
+            trajectory, number = kwargs["trajectory"] if "trajectory" in kwargs else args[1], None
+            if chunk := handover.current_chunk.get():
+                position = next((i for i, each in enumerate(chunk.trajectories) if each is trajectory), None)
+                _position.set(position)  # each rollout is a task, with a context of its own
+                number = None if position is None else chunk.numbers[position]
+            rollout = _start(trajectory, kwargs, number)
             rollout._conversation.tokenizer = getattr(self, "tokenizer", None)
         with rollout:
             return await original(self, *args, **kwargs)
@@ -80,16 +86,24 @@ def _record_output(rollout: Rollout, worker: Any, output: Any) -> None:
     conversation.set_tokens(*map(list, tokens.values()))
 
 
+def _leave_mark(mark: handover.Mark, row: dict[str, Any], outputs: int) -> None:
+    chunk, position = handover.current_chunk.get(), _position.get()
+    if chunk and position is not None:
+        chunk.marks[position] = (*mark,)
+    elif "uid" in row and "session_id" in row:
+        handover.mark_queued(f"{row['uid']}_{row['session_id']}_{outputs - 1}", mark)
+
+
 def _compute_score(original: Any) -> Any:
     async def score(self: Any, outputs: Any, *args: Any, **kwargs: Any) -> Any:
         rollout, span = scope_in().rollout, OpenSpan()
         if rollout is None:
             return await original(self, outputs, *args, **kwargs)
+        row = kwargs.get("kwargs", args[0] if args else None) or {}
         with guarded:
             if rollout._root.recorder:
                 _record_output(rollout, self, outputs[-1])
             if outputs[-1].reward_score is None and self.reward_loop_worker_handles is not None:
-                row = kwargs.get("kwargs") or (args[0] if args else {})
                 shown = {name: row[name] for name in ("data_source", "reward_model") if name in row}
                 span = start_span("compute_score", "reward", input=shown)
         with span:
@@ -98,41 +112,85 @@ def _compute_score(original: Any) -> Any:
                 reward, extra_info = outputs[-1].reward_score, outputs[-1].extra_fields.get("reward_extra_info")
                 span.set_output({"reward_score": reward, "reward_extra_info": extra_info})
                 set_reward(reward, numeric_parts(extra_info))
-                outputs[-1].extra_fields[REF_COLUMN] = json.dumps([rollout.ref, as_number(reward)])
+                if rollout.ref:
+                    _leave_mark(handover.Mark(rollout.ref, as_number(reward)), row, len(outputs))
         return result
 
     return score
 
 
-def _number_rows(prompts: Any) -> None:
-    import numpy
-
-    columns = prompts.non_tensor_batch
+def _groups(batch: Any) -> list[str]:
+    columns = batch.non_tensor_batch
     groups = columns.get("uid")
     if groups is None:
-        rows = ({name: column[i] for name, column in columns.items()} for i in range(len(prompts)))
-        groups = [_sample_index({"sample_index": i}, row) for i, row in enumerate(rows)]
+        rows = ({name: column[i] for name, column in columns.items()} for i in range(len(batch)))
+        groups = [_sample_index({"sample_index": None}, row) for row in rows]
+    return list(map(str, groups))
+
+
+def _chunk_name(batch: Any, groups: list[str]) -> str:
+    """The same in the manager and in the worker that gets these rows."""
+    described = [str(batch.meta_info.get("global_steps")), bool(batch.meta_info.get("validate")), groups]
+    return hashlib.blake2b(json.dumps(described).encode(), digest_size=16).hexdigest()
+
+
+def _plan(workers: list[Any], prompts: Any) -> handover.Dispatch:
+    import numpy
+
+    groups, numbers = _groups(prompts), []
     seen: collections.Counter[str] = collections.Counter()
-    numbers = []
-    for group in map(str, groups):
-        numbers.append(seen[group])
+    for group in groups:
+        numbers.append(0 if group == "None" else seen[group])
         seen[group] += 1
-    columns[_NUMBER_COLUMN] = numpy.array(numbers)
+    parts = numpy.array_split(numpy.arange(len(groups)), len(workers))
+    chunks = [(_chunk_name(prompts, [groups[i] for i in part]), [numbers[i] for i in part]) for part in parts]
+    return handover.Dispatch(workers, os.urandom(8).hex(), chunks)
+
+
+def _generate_chunk(original: Any) -> Any:
+    async def generate(self: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
+        chunk = None
+        with guarded:
+            chunk = handover.claim_chunk(_chunk_name(batch, _groups(batch)))
+        token = handover.current_chunk.set(chunk)
+        try:
+            return await original(self, batch, *args, **kwargs)
+        finally:
+            leave(token)
+
+    return generate if inspect.iscoroutinefunction(original) else None
+
+
+def _trajectory_info(original: Any) -> Any:
+    async def describe(*args: Any, **kwargs: Any) -> Any:
+        trajectories = await original(*args, **kwargs)
+        with guarded:
+            if (chunk := handover.current_chunk.get()) and len(trajectories) == len(chunk.numbers):
+                chunk.trajectories = trajectories
+        return trajectories
+
+    return describe if inspect.iscoroutinefunction(original) else None
 
 
 def _generate_sequences(original: Any) -> Any:
     """v0's workers number rollouts within their own chunk, so a group that is split over two repeats numbers."""
 
     async def generate(self: Any, prompts: Any, *args: Any, **kwargs: Any) -> Any:
+        dispatch = None
         with guarded:
             steps.learn_step(prompts.meta_info.get("global_steps"))
-            _number_rows(prompts)
-        output = None
+            dispatch = _plan(list(self.agent_loop_workers), prompts)
+        if dispatch is None:
+            return await original(self, prompts, *args, **kwargs)
         try:
+            with guarded:
+                await dispatch.announce()
             output = await original(self, prompts, *args, **kwargs)
-        finally:
-            for batch in (prompts, output):
-                getattr(batch, "non_tensor_batch", {}).pop(_NUMBER_COLUMN, None)
+        except BaseException:
+            dispatch.withdraw()
+            raise
+        with guarded:
+            await dispatch.collect(output)
         return output
 
     # verl's auto_await looks at its caller's frame to choose between waiting and returning a coroutine.
@@ -143,8 +201,21 @@ def _generate_sequences(original: Any) -> Any:
     return auto_await(generate)
 
 
+def _on_queue_manager(manager: Any, *args: Any, **kwargs: Any) -> None:
+    handover.queue_managers.add(manager)
+
+
+_V0_ROWS = "unique rollout_n, advantages and late rewards on v0"
 HOOKS = [
     Hook(_MODULE, "AgentLoopWorker._run_agent_loop", _run_agent_loop, "rollouts' full identity"),
     Hook(_MODULE, "AgentLoopWorker._compute_score", _compute_score, "rewards and transcripts"),
-    Hook(_MODULE, "AgentLoopManager.generate_sequences", _generate_sequences, "unique rollout_n on the v0 trainer"),
+    Hook(_MODULE, "AgentLoopWorker.generate_sequences", _generate_chunk, _V0_ROWS),
+    Hook(_MODULE, "get_trajectory_info", _trajectory_info, _V0_ROWS),
+    Hook(_MODULE, "AgentLoopManager.generate_sequences", _generate_sequences, _V0_ROWS),
+    Hook(
+        "verl.trainer.ppo.v1.agent_loop_tq",
+        "AgentLoopManagerTQ.generate_sequences",
+        before(_on_queue_manager),
+        "advantages and late rewards on v1",
+    ),
 ]

@@ -246,7 +246,7 @@ def train_v0(config):
             with marked_timer("gen", timing, color="red"):
                 prompts = batch.repeat(config.actor_rollout_ref.rollout.n, interleave=True)
                 out = asyncio.run(generate(manager, prompts)) if step == 2 else manager.generate_sequences(prompts)
-            assert "_otel_rollout_n" not in {**prompts.non_tensor_batch, **out.non_tensor_batch}
+            assert not [key for key in {**prompts.non_tensor_batch, **out.non_tensor_batch} if "otel" in key]
             out.non_tensor_batch["uid"] = prompts.non_tensor_batch["uid"]
             out = out[np.arange(len(out))[::-1].copy()]  # the real trainer reorders rows to balance them
             with marked_timer("adv", timing):
