@@ -41,6 +41,9 @@ class Block(Generic[Value]):
         self._start = start
         self._arguments = arguments
 
+    def _fresh(self) -> "Block[Value]":
+        return type(self)(self._start, *self._arguments)
+
     def start(self) -> Opened:
         return self._start(*self._arguments)
 
@@ -65,12 +68,13 @@ class Block(Generic[Value]):
             next(self._net, None)
 
     def __call__(self, function: Function) -> Function:
-        kind, start, arguments = type(self), self._start, self._arguments
+        # dill would follow a function in the closure to all its globals, and spoil a `datasets` fingerprint.
+        unused = self._fresh()
 
         def in_block(*args: Any, **kwargs: Any) -> Any:
             if is_compiling():
                 return function(*args, **kwargs)
-            with kind(start, *arguments):
+            with unused._fresh():
                 return function(*args, **kwargs)
 
         return cast(Function, stand_in(in_block, function))
@@ -85,9 +89,20 @@ class SilentBlock(Block[None]):
         super().__enter__()
 
 
+class _Giving:
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __enter__(self) -> Any:
+        return self.value
+
+    def __exit__(self, kind: object, error: object, trace: object) -> None:
+        pass
+
+
 def no_block(value: Any = None) -> Block[Any]:
-    """For compiled code: torch.compile can break its graph inside a nullcontext, but not inside a class of ours."""
-    return nullcontext(value)  # type: ignore[return-value]
+    """For compiled code. torch.compile can break its graph inside a nullcontext, but fails if that holds a value."""
+    return nullcontext() if value is None else _Giving(value)  # type: ignore[return-value]
 
 
 class Nested:
