@@ -119,7 +119,9 @@ class Conversation:
         if self.adds_plain_text:
             members["prompt_text"] = cache.text(ids, 0, self.prompt_length)
             members["response_text"] = cache.text(ids, self.prompt_length)
-        return added_text(recorder.encoder, self.root_output, members, None if self.has_input else {"messages": prompt})
+        return added_text(
+            recorder.background_encoder, self.root_output, members, None if self.has_input else {"messages": prompt}
+        )
 
 
 def _markup_pattern(tokenizer: Any) -> re.Pattern[str]:

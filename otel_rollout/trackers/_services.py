@@ -71,7 +71,7 @@ class MlflowTracker(BaseTracker):
             experiment_id = found.experiment_id if found else self._client.create_experiment(experiment_name)
         self.run_id: str = self._client.create_run(experiment_id).info.run_id
         self._finished = False
-        masked = orjson.loads(Encoder(1 << 20).encode(config or {}).encode())
+        masked = orjson.loads(Encoder(1 << 20, quiet=True, hurried=False).encode(config or {}).encode())
         parameters = [
             self._mlflow.entities.Param(_mlflow_name(key), str(value)[:6000]) for key, value in masked.items()
         ]

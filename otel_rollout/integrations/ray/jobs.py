@@ -31,7 +31,7 @@ def _settings_for_workers() -> tuple[dict[str, str], list[str]]:
     passed, held_back = {VARIABLES["exporters"]: as_text(exporters)}, []
     for name in filter(variable, dict.fromkeys(names)):
         value = os.environ[name]
-        embeds_secret = without_url_credentials(value) != value or secrets.mask_assignments(value) != value
+        embeds_secret = without_url_credentials(value) != value or secrets.mask_text(value) != value
         if name.endswith("_HEADERS") or secrets.hides(name, value) or embeds_secret:
             held_back.append(name)
         else:

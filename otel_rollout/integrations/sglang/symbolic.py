@@ -11,7 +11,7 @@ from otel_rollout import _keys as keys
 from otel_rollout._guard import guarded
 from otel_rollout._tracing.scope import inside, leave, scope_in, with_scope
 from otel_rollout._tracing.spans import OpenSpan, start_span
-from otel_rollout._tracing.values import attribute_value
+from otel_rollout._tracing.values import user_attributes
 from otel_rollout.integrations._base import Hook, after, before
 
 _MODULE = "sglang.lang.tracer"
@@ -89,7 +89,8 @@ def _symbolic_pass(original: Any) -> Any:
                         _export(states[0], span.context)
                         constant = itertools.takewhile(lambda node: _describe(node)[0] == "text", states[0].nodes)
                         if span.recorder.captures:
-                            span.set({keys.STATIC_PREFIX: attribute_value("".join(node.value for node in constant))})
+                            prefix = {keys.STATIC_PREFIX: "".join(node.value for node in constant)}
+                            span.set(user_attributes(prefix, span.recorder.encoder, span.recorder.content_filter))
 
     return run
 
