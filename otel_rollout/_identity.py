@@ -112,9 +112,9 @@ def inherited_launch(settings: Settings) -> Launch | None:
         parse_run_id(given["run_id"])
         if settings.run_id not in (None, given["run_id"]):
             return None
-        defaults = asdict(new_launch(settings, quietly=True)) | {"pid": 0, "job": text}
+        defaults: dict[str, Any] = asdict(new_launch(settings, quietly=True)) | {"pid": 0, "job": text}
         known = {name: given[name] for name in defaults if type(given.get(name)) is type(defaults[name])}
-        return Launch(**defaults | known | {"id": ""})
+        return Launch(**{**defaults, **known, "id": ""})
     warn_once_per_job(f"{LAUNCHER_VARIABLE} is from another version of otel-rollout and is ignored")
     return None
 

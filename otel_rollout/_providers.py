@@ -30,7 +30,14 @@ class PrivateIds(IdGenerator):
         return False  # some receivers refuse a traceparent with the flag for it
 
 
+class _OwnProvider(TracerProvider):
+    pass
+
+
 def own_provider(default_service_name: str, run_id: str | None, is_global: bool) -> TracerProvider:
+    # The global provider can be set only once, so a later `configure` must go on with it.
+    if is_global and isinstance(earlier := application_provider(), _OwnProvider):
+        return earlier
     # Not Resource.create: it needs a thread pool, which Python refuses once it is exiting.
     resource = Resource({keys.SERVICE_NAME: default_service_name, keys.HOST_NAME: host_name(), keys.PID: os.getpid()})
     resource = resource.merge(Resource({"telemetry.sdk.language": "python"})).merge(OTELResourceDetector().detect())
@@ -40,7 +47,7 @@ def own_provider(default_service_name: str, run_id: str | None, is_global: bool)
     limits = SpanLimits(max_span_attributes=1 << 20, max_span_attribute_length=SpanLimits.UNSET, max_events=1024)
     # Other libraries' spans should follow a remote parent's decision, as the SDK's default has them do.
     sampler = None if is_global or variable("OTEL_TRACES_SAMPLER") else ALWAYS_ON
-    return TracerProvider(
+    return _OwnProvider(
         sampler, resource=resource, id_generator=PrivateIds(), span_limits=limits, shutdown_on_exit=False
     )
 

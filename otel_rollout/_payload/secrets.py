@@ -126,8 +126,6 @@ class SecretKeys(dict[str, int]):
         """Mask the credentials in an error message, a stack trace or a repr."""
         return self.scan(text, printed=True)[0]
 
-    mask_assignments = mask_text
-
 
 _default_keys = SecretKeys()
 

@@ -116,7 +116,7 @@ class OpenSpan:
                 self.failed = True
 
     def _safe_text(self, text: str, limit: int) -> str:
-        """Error texts quote prompts and credentials too. Masked before the cut, which could hide what gives one away."""
+        """Errors quote prompts and credentials too. Masked before the cut, which could hide what gives one away."""
         return FilteredText(self.recorder.content_filter.text(text[: limit + 1000])[:limit] if self.recorder else "")
 
     def record_error(self, error: BaseException) -> None:
