@@ -117,9 +117,9 @@ def mlflow():
     """The same spans to the same server: by the shipper's code from the journal, and as requests made beforehand."""
     import requests
 
-    from otel_rollout._shipper.destinations import Destination
-    from otel_rollout._shipper.lane import Lane
-    from otel_rollout._shipper.ledger import Ledger
+    from otel_rollout._delivery.destinations import Destination
+    from otel_rollout._shipper.sender import Lane
+    from otel_rollout._delivery.progress import Ledger
     from otel_rollout_exporters.mlflow._server import Server
 
     def recorded():

@@ -1,10 +1,10 @@
 """Gathers the public names. Importing it is the program's sign that it will make spans."""
 
-from otel_rollout import _runtime
-from otel_rollout._runtime import configure, flush, shutdown
-from otel_rollout._tracing.compat import RolloutTraceConfig
+from otel_rollout._runtime import lifecycle
+from otel_rollout._runtime.lifecycle import configure, flush, shutdown
+from otel_rollout._tracing.verl_config import RolloutTraceConfig
 from otel_rollout._tracing.ops import rollout_trace_op
-from otel_rollout._tracing.rewards import annotate
+from otel_rollout._tracing.annotations import annotate
 from otel_rollout._tracing.rollouts import rollout_trace_attr, set_reward
 from otel_rollout._tracing.steps import phase, training_step
 
@@ -21,4 +21,4 @@ __all__ = [
     "training_step",
 ]
 
-_runtime.prepare()
+lifecycle.prepare()

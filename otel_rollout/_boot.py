@@ -16,12 +16,12 @@ class _ImportWatcher:
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
         if name in self.packages:
             self.packages.discard(name)
-            from otel_rollout._guard import guarded
+            from otel_rollout._base.guard import guarded
 
             with guarded:
-                from otel_rollout.integrations import _loader
+                from otel_rollout._hooks import loader
 
-                _loader.on_import(name)
+                loader.on_import(name)
 
 
 _watcher = _ImportWatcher()

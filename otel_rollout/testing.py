@@ -22,11 +22,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from otel_rollout import _runtime
-from otel_rollout._guard import internal_errors
-from otel_rollout._journal.raw import RawReader
-from otel_rollout._journal.records import SpanRecord
-from otel_rollout._session import Session, Setup
+from otel_rollout._runtime import lifecycle
+from otel_rollout._base.guard import internal_errors
+from otel_rollout._journal.v1.raw import RawReader
+from otel_rollout._journal.v1.lines import SpanRecord
+from otel_rollout._runtime.session import Session, Setup
 
 __all__ = ["Capture", "CapturedSpan", "capture_spans"]
 
@@ -79,7 +79,7 @@ class Capture:
         found: list[SpanRecord] = []
         for segment in host.segments():
             if segment.compacted:
-                from otel_rollout._journal import parquet
+                from otel_rollout._journal.v1 import parquet
 
                 found += parquet.read_from(segment, 0, max_bytes=2**62)
             else:
@@ -131,14 +131,14 @@ def capture_spans(*, tokenizer: Any = None, **settings: Any) -> Iterator[Capture
     mask = settings.pop("mask", None)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as directory:
         arguments = {**settings, "exporters": "none", "directory": directory, "run_id": "captured"}
-        _runtime.switch_on(Setup(arguments, tokenizer=tokenizer, mask=mask, ships=False))
-        if (session := _runtime.session()) is None:
+        lifecycle.switch_on(Setup(arguments, tokenizer=tokenizer, mask=mask, ships=False))
+        if (session := lifecycle.session()) is None:
             raise RuntimeError("OTEL_SDK_DISABLED is true, so no span can be captured")
         capture = Capture(session)
         try:
             yield capture
         finally:
             capture._final = capture.spans
-            _runtime.shutdown()
+            lifecycle.shutdown()
     if new_errors := internal_errors - errors_before:
         raise AssertionError(f"errors inside otel_rollout: {dict(new_errors)}")

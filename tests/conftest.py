@@ -3,7 +3,9 @@ import os
 import pytest
 from hypothesis import settings
 
-from otel_rollout import RolloutTraceConfig, _guard, shutdown
+from otel_rollout import RolloutTraceConfig
+from otel_rollout._base import guard
+from otel_rollout import shutdown
 from otel_rollout.testing import capture_spans
 from tests.support.receiver import Receiver
 from tests.support.workspace import Workspace
@@ -29,9 +31,9 @@ def no_internal_errors():
     RolloutTraceConfig.reset()
     shutdown()
     forget_settings()
-    errors = dict(_guard.internal_errors)
-    _guard.internal_errors.clear()
-    _guard._told.clear()
+    errors = dict(guard.internal_errors)
+    guard.internal_errors.clear()
+    guard._told.clear()
     assert not errors
 
 

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from otel_rollout._settings import VARIABLES
+from otel_rollout._base.settings import VARIABLES
 from otel_rollout.analysis import open_run
 from otel_rollout.analysis._views import VIEWS
 from tests.support.workspace import ROOT

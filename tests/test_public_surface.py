@@ -8,7 +8,7 @@ import click
 import pytest
 
 import otel_rollout
-from otel_rollout._settings import VARIABLES
+from otel_rollout._base.settings import VARIABLES
 from otel_rollout.cli import main
 from tests.support.workspace import ROOT
 

@@ -1,9 +1,9 @@
 """The project name for an exporter that runs inside an application, with no shipper to name it."""
 
-from otel_rollout import _keys as keys
-from otel_rollout._journal.records import SpanRecord
-from otel_rollout._recorder import State
-from otel_rollout._settings import read_settings
+from otel_rollout._base import keys
+from otel_rollout._journal.v1.lines import SpanRecord
+from otel_rollout._runtime.recorder import State
+from otel_rollout._base.settings import read_settings
 
 
 def project_for(span: SpanRecord | None) -> str:

@@ -14,11 +14,11 @@ from urllib.parse import unquote, urlsplit
 from google.protobuf.message import DecodeError
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 
-from otel_rollout._journal.records import SpanRecord
-from otel_rollout._settings import variable
-from otel_rollout._shipper.backend import Backend, Refused, Rejected, TooLarge, Unavailable
-from otel_rollout_exporters._http import Http
-from otel_rollout_exporters._protobuf import encode_requests
+from otel_rollout._journal.v1.lines import SpanRecord
+from otel_rollout._base.settings import variable
+from otel_rollout._export.backend import Backend, Refused, Rejected, TooLarge, Unavailable
+from otel_rollout_exporters._shared.http import Http
+from otel_rollout_exporters._shared.protobuf import encode_requests
 
 _PREFIX = "OTEL_EXPORTER_OTLP_"
 _HEADERS_HINT = _PREFIX + "HEADERS"

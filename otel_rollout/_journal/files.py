@@ -7,8 +7,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from otel_rollout._guard import warn_once
-from otel_rollout._interruptions import ignoring, reraise_interruption
+from otel_rollout._base.guard import warn_once
+from otel_rollout._base.interruptions import ignoring, reraise_interruption
 
 _held_locks: set["FileLock"] = set()
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from otel_rollout._identity import COMMAND_DIGITS, host_name
+from otel_rollout._base.launch import COMMAND_DIGITS, host_name
 from otel_rollout._journal.files import (
     bytes_in,
     is_locked,

@@ -5,8 +5,8 @@ from typing import Any
 
 import orjson
 
-from otel_rollout import _keys as keys
-from otel_rollout._interruptions import ignoring
+from otel_rollout._base import keys
+from otel_rollout._base.interruptions import ignoring
 from otel_rollout._payload.encoder import MASK_FAILED, Encoder, JsonText
 from otel_rollout._payload.secrets import MASK
 from otel_rollout._payload.shapes import KEPT, LISTED

@@ -7,7 +7,7 @@ import json
 import re
 from urllib.parse import quote, quote_plus, unquote
 
-from otel_rollout._interruptions import ignoring
+from otel_rollout._base.interruptions import ignoring
 from otel_rollout._payload.shapes import MASK
 
 _SHORTEST = 5

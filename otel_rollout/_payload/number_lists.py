@@ -5,7 +5,7 @@ from typing import Any
 
 import orjson
 
-from otel_rollout._interruptions import reraise_interruption
+from otel_rollout._base.interruptions import reraise_interruption
 from otel_rollout._payload import budget
 
 PLAIN_KINDS = frozenset((int, float, bool, type(None)))

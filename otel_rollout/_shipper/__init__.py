@@ -1,1 +1,1 @@
-"""The detached process that carries a host's journal to the backends, and what talks to it."""
+"""The detached process that sends a host's journal to the backends. `otel-rollout export` uses its sender too."""

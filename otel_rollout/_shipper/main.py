@@ -11,17 +11,17 @@ from pathlib import Path
 
 from otel_rollout._journal.files import FileLock, is_locked, write_json
 from otel_rollout._journal.layout import RunDir, ShipperDir, launch_id_of
-from otel_rollout._journal.raw import close_open_spans
-from otel_rollout._journal.reading import SpanCounter
+from otel_rollout._journal.v1.raw import close_open_spans
+from otel_rollout._journal.reader import SpanCounter
 from otel_rollout._payload.secrets import redact
-from otel_rollout._settings import read_settings
-from otel_rollout._shipper import notices
-from otel_rollout._shipper.backend import describe
-from otel_rollout._shipper.courier import POLL_S, Courier
-from otel_rollout._shipper.destinations import launches_by_destination
-from otel_rollout._shipper.launch import MAX_LOG_BYTES
-from otel_rollout._shipper.ledger import Ledger
-from otel_rollout._shipper.upkeep import Upkeep
+from otel_rollout._base.settings import read_settings
+from otel_rollout._delivery import notices
+from otel_rollout._export.backend import describe
+from otel_rollout._shipper.sender_thread import POLL_S, Courier
+from otel_rollout._delivery.destinations import launches_by_destination
+from otel_rollout._delivery.spawn import MAX_LOG_BYTES
+from otel_rollout._delivery.progress import Ledger
+from otel_rollout._shipper.maintenance import Upkeep
 
 GIVE_UP_S = 600
 _HEARTBEAT_S = 1

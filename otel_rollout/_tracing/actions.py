@@ -6,7 +6,7 @@ from typing import Any
 
 from opentelemetry.trace import SpanContext
 
-from otel_rollout import _keys as keys
+from otel_rollout._base import keys
 from otel_rollout._tracing.blocks import Block
 from otel_rollout._tracing.spans import OpenSpan, start_span
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
-from otel_rollout._interruptions import ignoring
+from otel_rollout._base.interruptions import ignoring
 from otel_rollout._tracing.wrapping import attribute_of
 
 _Parameter = inspect.Parameter

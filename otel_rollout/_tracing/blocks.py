@@ -8,7 +8,7 @@ from collections.abc import Callable, Generator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Generic, Protocol, TypeVar, cast
 
-from otel_rollout._tracing.scope import Function
+from otel_rollout._runtime.scope import Function
 from otel_rollout._tracing.wrapping import is_compiling, stand_in
 
 Value = TypeVar("Value")

@@ -5,18 +5,18 @@ from typing import Any
 
 from opentelemetry.context import get_current
 
-from otel_rollout import _keys as keys
-from otel_rollout import _runtime
-from otel_rollout._guard import guarded
+from otel_rollout._base import keys
+from otel_rollout._runtime import lifecycle
+from otel_rollout._base.guard import guarded
 from otel_rollout._payload.encoder import JsonText
 from otel_rollout._payload.walk import clean_text
-from otel_rollout._recorder import Recorder, State
+from otel_rollout._runtime.recorder import Recorder, State
 from otel_rollout._tracing import tokens
 from otel_rollout._tracing.arguments import Binder
-from otel_rollout._tracing.conversation import Conversation
-from otel_rollout._tracing.scope import scope_in
+from otel_rollout._tracing.transcript import Conversation
+from otel_rollout._runtime.scope import scope_in
 from otel_rollout._tracing.spans import NOTHING, OpenSpan, start_with
-from otel_rollout._tracing.token_text import DecodedText, TextCache
+from otel_rollout._tracing.text_cache import DecodedText, TextCache
 from otel_rollout._tracing.values import field_of
 from otel_rollout._tracing.wrapping import attribute_of
 
@@ -57,7 +57,7 @@ class Call:
 
     def start(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> OpenSpan:
         with guarded:
-            recorder = State.recorder or _runtime.recorder()
+            recorder = State.recorder or lifecycle.recorder()
             context = get_current()
             scope = scope_in(context)
             if recorder is not None and not scope.muted:

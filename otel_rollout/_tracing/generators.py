@@ -5,7 +5,7 @@ from typing import Any
 
 from opentelemetry.context import Context, get_current
 
-from otel_rollout._tracing.scope import enter, leave
+from otel_rollout._runtime.scope import enter, leave
 
 
 class Stepper:

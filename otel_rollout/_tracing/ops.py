@@ -8,15 +8,15 @@ from typing import Any, Literal, cast, overload
 
 from opentelemetry import trace
 
-from otel_rollout import _keys as keys
-from otel_rollout._guard import guarded
-from otel_rollout._interruptions import ignoring
-from otel_rollout._payload.cutting import cut_mark
+from otel_rollout._base import keys
+from otel_rollout._base.guard import guarded
+from otel_rollout._base.interruptions import ignoring
+from otel_rollout._payload.truncation import cut_mark
 from otel_rollout._payload.encoder import CutJsonText, JsonText
-from otel_rollout._recorder import State
+from otel_rollout._runtime.recorder import State
 from otel_rollout._tracing.calls import KINDS, Call, Op
 from otel_rollout._tracing.generators import AsyncRelay, Stepper, relay
-from otel_rollout._tracing.scope import Function
+from otel_rollout._runtime.scope import Function
 from otel_rollout._tracing.wrapping import code_flags, stand_in, true_when_compiled
 
 Kind = Literal["op", "llm", "tool", "reward"]

@@ -9,15 +9,15 @@ from typing import Any
 
 from opentelemetry.context import get_current
 
-from otel_rollout import _keys as keys
-from otel_rollout import _runtime
-from otel_rollout._guard import guarded, warn_once
-from otel_rollout._journal.sdk_spans import hex_ids
-from otel_rollout._recorder import Recorder, State
+from otel_rollout._base import keys
+from otel_rollout._runtime import lifecycle
+from otel_rollout._base.guard import guarded, warn_once
+from otel_rollout._export.sdk_spans import hex_ids
+from otel_rollout._runtime.recorder import Recorder, State
 from otel_rollout._tracing.blocks import Block, no_block
-from otel_rollout._tracing.conversation import Conversation
-from otel_rollout._tracing.rewards import Ref, annotate, reward_attributes
-from otel_rollout._tracing.scope import Scope, scope_in, with_scope
+from otel_rollout._tracing.transcript import Conversation
+from otel_rollout._tracing.annotations import Ref, annotate, reward_attributes
+from otel_rollout._runtime.scope import Scope, scope_in, with_scope
 from otel_rollout._tracing.spans import NOTHING, OpenSpan, as_new_trace, start_with
 from otel_rollout._tracing.steps import active_mlflow_run
 from otel_rollout._tracing.values import attribute_value, user_attributes
@@ -146,7 +146,7 @@ def _start_root(
     start_ns: int | None,
 ) -> Rollout:
     with guarded:
-        if (recorder := _runtime.recorder()) is None:
+        if (recorder := lifecycle.recorder()) is None:
             return rollout
         context = get_current()
         outer = scope_in(context)

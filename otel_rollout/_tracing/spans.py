@@ -15,15 +15,15 @@ from opentelemetry.context import Context, get_current
 from opentelemetry.trace import INVALID_SPAN, Link, Span, SpanContext, Status, StatusCode
 from opentelemetry.trace.propagation import _SPAN_KEY
 
-from otel_rollout import _keys as keys
-from otel_rollout import _runtime
-from otel_rollout._guard import guarded
-from otel_rollout._journal.deferred import DeferredSpan
+from otel_rollout._base import keys
+from otel_rollout._runtime import lifecycle
+from otel_rollout._base.guard import guarded
+from otel_rollout._runtime.lazy_tracer import DeferredSpan
 from otel_rollout._payload.content_filter import FilteredText
 from otel_rollout._payload.encoder import CutJsonText, JsonText
 from otel_rollout._payload.walk import clean_text
-from otel_rollout._recorder import Recorder
-from otel_rollout._tracing.scope import SCOPE_KEY, Scope, enter, leave, scope_in
+from otel_rollout._runtime.recorder import Recorder
+from otel_rollout._runtime.scope import SCOPE_KEY, Scope, enter, leave, scope_in
 from otel_rollout._tracing.stacktrace import MAX_MESSAGE, format_error, text_of
 
 NOTHING: Any = object()
@@ -212,7 +212,7 @@ def start_span(
     started = OpenSpan()
     try:
         with guarded:
-            recorder = _runtime.recorder()
+            recorder = lifecycle.recorder()
             context = get_current() if context is None else context
             scope = scope_in(context)
             if recorder is None or scope.muted:

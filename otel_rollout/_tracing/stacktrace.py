@@ -11,7 +11,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from otel_rollout._interruptions import ignoring
+from otel_rollout._base.interruptions import ignoring
 
 MAX_MESSAGE = 4000
 _MAX_FRAMES = 100

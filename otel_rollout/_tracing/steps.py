@@ -8,12 +8,12 @@ from typing import Any
 
 from opentelemetry.context import Context
 
-from otel_rollout import _keys as keys
-from otel_rollout._guard import guarded
-from otel_rollout._recorder import State
-from otel_rollout._settings import variable
+from otel_rollout._base import keys
+from otel_rollout._base.guard import guarded
+from otel_rollout._runtime.recorder import State
+from otel_rollout._base.settings import variable
 from otel_rollout._tracing.blocks import Block, SilentBlock, no_block
-from otel_rollout._tracing.scope import Scope, scope_in, with_scope
+from otel_rollout._runtime.scope import Scope, scope_in, with_scope
 from otel_rollout._tracing.spans import OpenSpan, start_span
 from otel_rollout._tracing.values import as_number, attribute_value
 from otel_rollout._tracing.wrapping import is_compiling

@@ -5,11 +5,11 @@ from typing import Any
 
 import orjson
 
-from otel_rollout import _keys as keys
-from otel_rollout._journal.records import merge_text
+from otel_rollout._base import keys
+from otel_rollout._journal.v1.lines import merge_text
 from otel_rollout._payload import arrays
 from otel_rollout._payload.encoder import CutJsonText, Encoder
-from otel_rollout._tracing.token_text import DecodedText
+from otel_rollout._tracing.text_cache import DecodedText
 from otel_rollout._tracing.values import field_of
 
 # Far past any model's context. Copying more would cost time that grows with the excess.

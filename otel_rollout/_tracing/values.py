@@ -8,7 +8,7 @@ from typing import Any
 
 import orjson
 
-from otel_rollout._interruptions import reraise_interruption
+from otel_rollout._base.interruptions import reraise_interruption
 from otel_rollout._payload import arrays
 from otel_rollout._payload.content_filter import ContentFilter
 from otel_rollout._payload.encoder import Encoder

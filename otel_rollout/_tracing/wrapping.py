@@ -5,7 +5,7 @@ import types
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from otel_rollout._interruptions import ignoring
+from otel_rollout._base.interruptions import ignoring
 
 Check = TypeVar("Check", bound=Callable[[], bool])
 _METHODS = (types.FunctionType, types.MethodDescriptorType, staticmethod, classmethod)

@@ -7,13 +7,13 @@ from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from otel_rollout._identity import default_directory
-from otel_rollout._journal import parquet
+from otel_rollout._base.launch import default_directory
+from otel_rollout._journal.v1 import parquet
 from otel_rollout._journal.damage import Damage
 from otel_rollout._journal.layout import HostDir, RunDir, RunError, Segment, find_run
-from otel_rollout._journal.raw import RawReader
-from otel_rollout._journal.reading import read_traces
-from otel_rollout._journal.records import SpanRecord
+from otel_rollout._journal.v1.raw import RawReader
+from otel_rollout._journal.reader import read_traces
+from otel_rollout._journal.v1.lines import SpanRecord
 from otel_rollout.analysis import _views
 from otel_rollout.analysis._trace import Trace, build_trace
 

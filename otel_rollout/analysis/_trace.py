@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from otel_rollout import _keys as keys
+from otel_rollout._base import keys
 from otel_rollout._journal.damage import DAMAGED_PAYLOAD
-from otel_rollout._journal.records import SpanRecord
+from otel_rollout._journal.v1.lines import SpanRecord
 
 
 @dataclass

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import click
 
-from otel_rollout import _runtime
+from otel_rollout._runtime import lifecycle
 from otel_rollout._journal.layout import RunError
-from otel_rollout._settings import read_settings
-from otel_rollout._shipper.destinations import MLFLOW_URI
+from otel_rollout._base.settings import read_settings
+from otel_rollout._delivery.destinations import MLFLOW_URI
 from otel_rollout.analysis import open_run
-from otel_rollout.analysis._summary import summarise
+from otel_rollout.analysis._queries.summary import summarise
 from otel_rollout.cli._demo_grpo import TOKENIZER, train
 from otel_rollout.cli._output import line
 from otel_rollout.cli._report import write_report
@@ -40,18 +40,18 @@ def demo(exporters: tuple[str, ...], directory: Path | None, steps: int) -> None
         exporters = ("mlflow",) if importlib.util.find_spec("mlflow") else ("none",)
         if exporters == ("none",):
             line("MLflow is not installed, so this run stays local. `pip install mlflow` adds it.")
-    _runtime.configure(
+    lifecycle.configure(
         settings.project_name or "otel_rollout_demo",
         settings.experiment_name or "demo",
         exporters=exporters or None,
         tokenizer=TOKENIZER,
         directory=directory,
     )
-    if (session := _runtime.session()) is None:
+    if (session := lifecycle.session()) is None:
         raise RunError("OTEL_SDK_DISABLED is true, so nothing would be traced: unset it")
     launch, destinations = session.claim_run(), session.destinations()
     train(steps)
-    _runtime.shutdown()
+    lifecycle.shutdown()
 
     with open_run(launch.directory, launch.run_id) as run:
         print_summary(summarise(run))

@@ -13,10 +13,10 @@ from typing import Any
 
 import click
 
-from otel_rollout._identity import Launch, new_launch
+from otel_rollout._base.launch import Launch, new_launch
 from otel_rollout._payload.secrets import redact
-from otel_rollout._recording import network_file_system
-from otel_rollout._settings import (
+from otel_rollout._runtime.run_writer import network_file_system
+from otel_rollout._base.settings import (
     SWITCH_VARIABLES,
     VARIABLES,
     Settings,
@@ -26,12 +26,12 @@ from otel_rollout._settings import (
     switched_on,
     variable,
 )
-from otel_rollout._shipper.backend import ThirdParty, describe
-from otel_rollout._shipper.destinations import NOT_SHIPPED, Destination, address_variables, problem_with
+from otel_rollout._export.backend import ThirdParty, describe
+from otel_rollout._delivery.destinations import NOT_SHIPPED, Destination, address_variables, problem_with
 from otel_rollout.cli._options import json_option
 from otel_rollout.cli._output import print_json, table_of
 from otel_rollout.cli._trial_run import SPAN_NAME, deliver_locally, deliver_to
-from otel_rollout.integrations import _loader
+from otel_rollout._hooks import loader
 
 Row = dict[str, Any]
 _BACKEND_PREFIXES = ("OTEL_", "MLFLOW_TRACKING_", "WANDB_API_KEY")
@@ -56,7 +56,7 @@ def _settings(settings: Settings, launch: Launch, complaints: list[str]) -> Iter
 
 
 def _integrations() -> Iterator[Row]:
-    for name, entry_point in _loader.entry_points().items():
+    for name, entry_point in loader.entry_points().items():
         row = {"integration": name, "state": "not installed"}
         if importlib.util.find_spec(name):
             integration = entry_point.load()
@@ -64,7 +64,7 @@ def _integrations() -> Iterator[Row]:
             row["version"] = next((each.version for each in importlib.metadata.distributions(name=name)), "unknown")
             missing = "; ".join(integration.missing())
             row["state"] = f"applies, but cannot trace: {missing}" if missing else "applies"
-            if _loader.is_disabled(name):
+            if loader.is_disabled(name):
                 row["state"] = f"switched off by {VARIABLES['disabled_integrations']}"
         yield row
 

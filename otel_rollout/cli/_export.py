@@ -15,23 +15,23 @@ import click
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from otel_rollout._guard import warn_once
-from otel_rollout._identity import new_launch
+from otel_rollout._base.guard import warn_once
+from otel_rollout._base.launch import new_launch
 from otel_rollout._journal.damage import Damage
 from otel_rollout._journal.layout import HEARTBEAT_STALE_S, RunDir, RunError
-from otel_rollout._journal.raw import RawReader, close_open_spans
-from otel_rollout._journal.reading import SpanCounter
-from otel_rollout._settings import VARIABLES, parse_names, read_settings, variable
-from otel_rollout._shipper.backend import Unavailable, describe
-from otel_rollout._shipper.destinations import (
+from otel_rollout._journal.v1.raw import RawReader, close_open_spans
+from otel_rollout._journal.reader import SpanCounter
+from otel_rollout._base.settings import VARIABLES, parse_names, read_settings, variable
+from otel_rollout._export.backend import Unavailable, describe
+from otel_rollout._delivery.destinations import (
     NOT_SHIPPED,
     Destination,
     address_variables,
     launches_by_destination,
     problem_with,
 )
-from otel_rollout._shipper.lane import Lane
-from otel_rollout._shipper.ledger import Ledger
+from otel_rollout._shipper.sender import Lane
+from otel_rollout._delivery.progress import Ledger
 from otel_rollout.analysis import Run
 from otel_rollout.cli._options import json_option, reads_run
 from otel_rollout.cli._output import line, print_json

@@ -6,7 +6,7 @@ import click
 
 from otel_rollout._journal.layout import RunDir, RunError
 from otel_rollout.analysis import Run
-from otel_rollout.analysis._comparison import first_difference
+from otel_rollout.analysis._queries.groups import first_difference
 from otel_rollout.analysis._trace import message_text
 from otel_rollout.cli._options import json_option, reads_run, rollout_filter
 from otel_rollout.cli._output import as_text, print_json, table, table_of

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from otel_rollout._guard import printable
+from otel_rollout._base.guard import printable
 from otel_rollout._journal.layout import RunError
 
 _COMMANDS = ("run", "demo", "doctor", "export", "runs", "summary", "status", "show", "group", "sql", "report")

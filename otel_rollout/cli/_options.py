@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from otel_rollout._identity import default_directory
+from otel_rollout._base.launch import default_directory
 from otel_rollout._journal.layout import find_run
 
 Command = Callable[..., Any]
@@ -36,7 +36,7 @@ def reads_run(command: Command) -> Command:
 
 def rollout_filter(**wanted: object) -> str:
     """SQL that picks the rollouts with these values; None matches any."""
-    from otel_rollout._journal.parquet import literal
+    from otel_rollout._journal.v1.parquet import literal
 
     given = {column: str(value).strip() for column, value in wanted.items() if value is not None}
     return " AND ".join(f"{column}::VARCHAR = {literal(value)}" for column, value in given.items()) or "true"

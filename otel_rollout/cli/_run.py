@@ -10,13 +10,13 @@ from pathlib import Path
 
 import click
 
-from otel_rollout._guard import guarded
-from otel_rollout._identity import inherited_launch, new_launch
+from otel_rollout._base.guard import guarded
+from otel_rollout._base.launch import inherited_launch, new_launch
 from otel_rollout._journal.layout import RunDir
-from otel_rollout._settings import VARIABLES, as_text, parse_names, parse_run_id, read_settings
-from otel_rollout._shipper.destinations import problem_with
-from otel_rollout._shipper.launch import ShipperStarter
-from otel_rollout._shipper.waiting import Delivery
+from otel_rollout._base.settings import VARIABLES, as_text, parse_names, parse_run_id, read_settings
+from otel_rollout._delivery.destinations import problem_with
+from otel_rollout._delivery.spawn import ShipperStarter
+from otel_rollout._delivery.wait import Delivery
 from otel_rollout.cli._child import run_child
 
 

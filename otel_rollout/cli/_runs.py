@@ -9,7 +9,7 @@ from rich import filesize
 
 from otel_rollout._journal.damage import Damage
 from otel_rollout._journal.layout import RunDir, RunError, find_run, list_runs
-from otel_rollout._journal.reading import SpanCounter
+from otel_rollout._journal.reader import SpanCounter
 from otel_rollout.cli._options import directory_option, json_option
 from otel_rollout.cli._output import print_json, table_of
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import click
 
-from otel_rollout import _keys as keys
+from otel_rollout._base import keys
 from otel_rollout._journal.layout import RunDir, RunError
-from otel_rollout._shipper.ledger import all_ledgers
+from otel_rollout._delivery.progress import all_ledgers
 from otel_rollout.analysis import Run, Span, Trace
 from otel_rollout.analysis._trace import message_text
 from otel_rollout.cli._options import json_option, reads_run, rollout_filter

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from otel_rollout._guard import printable
+from otel_rollout._base.guard import printable
 from otel_rollout._journal.layout import RunDir
 from otel_rollout.analysis import Run
 from otel_rollout.cli._options import json_option, reads_run

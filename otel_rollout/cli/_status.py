@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from otel_rollout._journal.layout import RunDir
-from otel_rollout.analysis._status import run_status
+from otel_rollout.analysis._queries.status import run_status
 from otel_rollout.cli._options import json_option, reads_run
 from otel_rollout.cli._output import line, print_json, table_of
 

@@ -7,7 +7,7 @@ import click
 from otel_rollout._journal.layout import RunDir, RunError
 from otel_rollout.analysis import Run
 from otel_rollout.analysis._report.data import evenly
-from otel_rollout.analysis._summary import summarise
+from otel_rollout.analysis._queries.summary import summarise
 from otel_rollout.cli._options import json_option, reads_run
 from otel_rollout.cli._output import as_text, line, print_json, table, table_of
 

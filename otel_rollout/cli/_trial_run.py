@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
-from otel_rollout._settings import VARIABLES
+from otel_rollout._base.settings import VARIABLES
 
 SPAN_NAME = "otel-rollout doctor"
 _TIMEOUT_S = 60

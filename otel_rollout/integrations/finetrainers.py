@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from otel_rollout import _runtime
+from otel_rollout._runtime import lifecycle
 from otel_rollout._tracing.blocks import Nested
 from otel_rollout._tracing.steps import phase, record_metrics
-from otel_rollout.integrations._base import Hook, Integration, before
+from otel_rollout._hooks.patch import Hook, Integration, before
 
 
 def _on_trackers(backend: Any, trackers: Any, experiment_name: Any = None, *args: Any, **kwargs: Any) -> None:
-    if session := _runtime.session():
+    if session := lifecycle.session():
         session.suggest_names(experiment_name, experiment_name)
 
 

@@ -11,7 +11,7 @@ from opentelemetry.trace import SpanContext
 
 from otel_rollout._tracing.actions import action_span, record_event, record_result, span_of
 from otel_rollout._tracing.spans import OpenSpan
-from otel_rollout.integrations._base import Hook, Integration, before
+from otel_rollout._hooks.patch import Hook, Integration, before
 
 _BASE, _PIPELINE = "qianfan.trainer.base", "qianfan.trainer.pipeline"
 

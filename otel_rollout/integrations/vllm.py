@@ -3,9 +3,9 @@
 import inspect
 from typing import Any
 
-from otel_rollout._guard import guarded
-from otel_rollout._tracing.carrier import trace_headers
-from otel_rollout.integrations._base import Hook, Integration
+from otel_rollout._base.guard import guarded
+from otel_rollout._tracing.propagation import trace_headers
+from otel_rollout._hooks.patch import Hook, Integration
 
 
 def _generate(original: Any) -> Any:

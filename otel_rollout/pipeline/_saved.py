@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from otel_rollout._interruptions import reraise_interruption
+from otel_rollout._base.interruptions import reraise_interruption
 from otel_rollout._payload import arrays
 
 FORMAT = "otel_rollout.pipeline"

@@ -4,10 +4,10 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from otel_rollout import _keys as keys
-from otel_rollout._guard import guarded, warn_once
-from otel_rollout._interruptions import ignoring, reraise_interruption
-from otel_rollout._shipper.backend import describe
+from otel_rollout._base import keys
+from otel_rollout._base.guard import guarded, warn_once
+from otel_rollout._base.interruptions import ignoring, reraise_interruption
+from otel_rollout._export.backend import describe
 from otel_rollout._tracing.blocks import Block, no_block
 from otel_rollout._tracing.spans import start_span
 from otel_rollout._tracing.wrapping import is_compiling

@@ -9,11 +9,11 @@ from typing import Any
 
 import orjson
 
-from otel_rollout import _runtime
+from otel_rollout._runtime import lifecycle
 from otel_rollout._journal.files import sqlite_first_use
 from otel_rollout._payload.encoder import Encoder
-from otel_rollout._recorder import State
-from otel_rollout._settings import as_text, parse_names, variable
+from otel_rollout._runtime.recorder import State
+from otel_rollout._base.settings import as_text, parse_names, variable
 from otel_rollout._tracing.steps import numeric_metrics, record_metrics
 from otel_rollout.trackers._base import BaseTracker, DummyTracker, SequentialTracker, surviving
 
@@ -34,7 +34,7 @@ class OtelTracker(BaseTracker):
     def __init__(
         self, experiment_name: str | None = None, log_dir: Folder | None = None, config: Config = None
     ) -> None:
-        if session := _runtime.session():
+        if session := lifecycle.session():
             session.suggest_names(experiment_name, experiment_name)
 
     def log(self, metrics: Mapping[str, Any], step: int) -> None:
@@ -118,7 +118,7 @@ def initialize_trackers(
         raise ValueError(f"unknown tracker {unknown[0]!r}: use {', '.join(_TRACKERS)}")
     for name in set(names) & {"wandb", "mlflow"}:
         _import(name)
-    if "otel" not in names and _runtime.session():
+    if "otel" not in names and lifecycle.session():
         names += ("otel",)  # the phases take their step from these metrics
     started: list[BaseTracker] = []
     for name in filter(_TRACKERS.get, names):

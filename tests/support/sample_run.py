@@ -2,7 +2,7 @@
 
 from otel_rollout import annotate, configure, set_reward, shutdown
 from otel_rollout._tracing.rollouts import start_rollout
-from otel_rollout._tracing.scope import inside
+from otel_rollout._runtime.scope import inside
 from otel_rollout._tracing.spans import start_span
 
 HOSTILE = "=1+1 \x1b[2J\x1b]0;x\x07 [bold red]markup[/] </script><img src=x onerror=\"document.title='hacked'\"> <!--"

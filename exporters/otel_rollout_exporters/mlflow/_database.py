@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from otel_rollout._journal.files import sqlite_file, sqlite_first_use
-from otel_rollout._journal.records import SpanRecord
-from otel_rollout._journal.sdk_spans import to_readable
-from otel_rollout._shipper.backend import Refused, Unavailable
-from otel_rollout_exporters._feedback import Feedback
+from otel_rollout._journal.v1.lines import SpanRecord
+from otel_rollout._export.sdk_spans import to_readable
+from otel_rollout._export.backend import Refused, Unavailable
+from otel_rollout_exporters._shared.feedback import Feedback
 from otel_rollout_exporters.mlflow._store import SOURCE, STAMP, assessment_id, require_active
 from otel_rollout_exporters.mlflow._translate import INPUTS, OUTPUTS
 

@@ -3,11 +3,11 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from otel_rollout import _keys as keys
-from otel_rollout._journal.records import SpanRecord
-from otel_rollout._settings import variable
-from otel_rollout._shipper.backend import Backend, Refused, Rejected, Unavailable, describe
-from otel_rollout_exporters._feedback import feedback_in
+from otel_rollout._base import keys
+from otel_rollout._journal.v1.lines import SpanRecord
+from otel_rollout._base.settings import variable
+from otel_rollout._export.backend import Backend, Refused, Rejected, Unavailable, describe
+from otel_rollout_exporters._shared.feedback import feedback_in
 from otel_rollout_exporters._project import project_for
 from otel_rollout_exporters.mlflow._store import Store, assessment_id
 from otel_rollout_exporters.mlflow._translate import translate

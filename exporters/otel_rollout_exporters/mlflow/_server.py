@@ -6,12 +6,12 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from otel_rollout._journal.records import SpanRecord
+from otel_rollout._journal.v1.lines import SpanRecord
 from otel_rollout._payload.secrets import MASK, without_url_credentials
-from otel_rollout._settings import variable
-from otel_rollout_exporters._feedback import Feedback
-from otel_rollout_exporters._http import Http
-from otel_rollout_exporters._protobuf import encode_requests
+from otel_rollout._base.settings import variable
+from otel_rollout_exporters._shared.feedback import Feedback
+from otel_rollout_exporters._shared.http import Http
+from otel_rollout_exporters._shared.protobuf import encode_requests
 from otel_rollout_exporters.mlflow._store import SOURCE, STAMP, assessment_id, require_active
 
 _EXPERIMENTS = "/api/2.0/mlflow/experiments"

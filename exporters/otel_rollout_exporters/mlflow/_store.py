@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-from otel_rollout._journal.records import SpanRecord
-from otel_rollout._shipper.backend import Unavailable
-from otel_rollout_exporters._feedback import Feedback
+from otel_rollout._journal.v1.lines import SpanRecord
+from otel_rollout._export.backend import Unavailable
+from otel_rollout_exporters._shared.feedback import Feedback
 
 SOURCE = "otel_rollout"
 STAMP = "annotated_ns"

@@ -4,9 +4,9 @@ import dataclasses
 
 import orjson
 
-from otel_rollout import _keys as keys
-from otel_rollout._journal.records import STATUS_OK, SpanRecord
-from otel_rollout_exporters._feedback import json_safe
+from otel_rollout._base import keys
+from otel_rollout._journal.v1.lines import STATUS_OK, SpanRecord
+from otel_rollout_exporters._shared.feedback import json_safe
 
 INPUTS, OUTPUTS = "mlflow.spanInputs", "mlflow.spanOutputs"
 _TAG = "mlflow.traceTag."

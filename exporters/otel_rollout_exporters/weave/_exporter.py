@@ -7,11 +7,11 @@ from urllib.parse import quote
 
 import orjson
 
-from otel_rollout._journal.records import SpanRecord
-from otel_rollout._settings import variable
-from otel_rollout._shipper.backend import Backend, Refused, Rejected, Unavailable, describe
-from otel_rollout_exporters._feedback import Feedback, feedback_in
-from otel_rollout_exporters._http import Http, in_batches
+from otel_rollout._journal.v1.lines import SpanRecord
+from otel_rollout._base.settings import variable
+from otel_rollout._export.backend import Backend, Refused, Rejected, Unavailable, describe
+from otel_rollout_exporters._shared.feedback import Feedback, feedback_in
+from otel_rollout_exporters._shared.http import Http, in_batches
 from otel_rollout_exporters._project import project_for
 from otel_rollout_exporters.weave._translate import as_text, call_json, op_id
 

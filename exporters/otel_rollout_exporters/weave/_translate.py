@@ -7,9 +7,9 @@ from typing import Any
 
 import orjson
 
-from otel_rollout import _keys as keys
-from otel_rollout._journal.records import SpanRecord, storable
-from otel_rollout._shipper.backend import cut_to_fit
+from otel_rollout._base import keys
+from otel_rollout._journal.v1.lines import SpanRecord, storable
+from otel_rollout._export.backend import cut_to_fit
 
 # The server replaces values in a row past 3.5 MiB, which it measures with spaces and escapes added.
 _MAX_CALL_BYTES = 2_400_000

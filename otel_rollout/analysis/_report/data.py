@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
 from otel_rollout._journal.layout import RunError
-from otel_rollout._journal.records import storable
+from otel_rollout._journal.v1.lines import storable
 from otel_rollout.analysis._run import Row, Run
-from otel_rollout.analysis._summary import phase_times, step_key, summarise
+from otel_rollout.analysis._queries.summary import phase_times, step_key, summarise
 from otel_rollout.analysis._trace import Trace, message_text
 
 Item = TypeVar("Item")

@@ -3,21 +3,21 @@
 import inspect
 from typing import Any
 
-from otel_rollout._guard import guarded
-from otel_rollout._tracing import carrier
+from otel_rollout._base.guard import guarded
+from otel_rollout._tracing import propagation
 from otel_rollout._tracing.generators import Stepper
-from otel_rollout.integrations._base import Hook, before
+from otel_rollout._hooks.patch import Hook, before
 from otel_rollout.integrations.ray.shims import KEYWORD, RAYS_KEYWORD, receiving
 
 
 def stepper_for(packed: dict[str, Any] | None) -> Stepper:
     with guarded:
-        return Stepper(None if packed is None else carrier.unpack(packed))
+        return Stepper(None if packed is None else propagation.unpack(packed))
     return Stepper(None)
 
 
 def _with_context(kwargs: dict[str, Any] | None, keyword: str) -> dict[str, Any] | None:
-    if (packed := carrier.pack()) is None:
+    if (packed := propagation.pack()) is None:
         return kwargs
     kwargs = kwargs or {}
     return {**kwargs, keyword: packed if keyword == KEYWORD else {**(kwargs.get(keyword) or {}), KEYWORD: packed}}

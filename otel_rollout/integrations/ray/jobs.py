@@ -5,13 +5,13 @@ import os
 import sys
 from typing import Any
 
-from otel_rollout import _runtime
-from otel_rollout._guard import TOLD_VARIABLE, guarded, warn_once_per_job
-from otel_rollout._identity import LAUNCH_ID_VARIABLE, LAUNCHER_VARIABLE
+from otel_rollout._runtime import lifecycle
+from otel_rollout._base.guard import TOLD_VARIABLE, guarded, warn_once_per_job
+from otel_rollout._base.launch import LAUNCH_ID_VARIABLE, LAUNCHER_VARIABLE
 from otel_rollout._payload.secrets import SecretKeys, without_url_credentials
-from otel_rollout._settings import VARIABLES, as_text, read_settings, variable
-from otel_rollout._shipper.destinations import address_variables
-from otel_rollout.integrations._base import Hook
+from otel_rollout._base.settings import VARIABLES, as_text, read_settings, variable
+from otel_rollout._delivery.destinations import address_variables
+from otel_rollout._hooks.patch import Hook
 
 _OTHER_SETTINGS = ("MLFLOW_TRACKING_INSECURE_TLS", "MLFLOW_TRACKING_SERVER_CERT_PATH")
 # These call ray.init too, and start the jobs that come later, each of which is a run of its own.
@@ -58,7 +58,7 @@ def _init(original: Any) -> Any:
         held_back: list[str] = []
         with guarded:
             caller = sys._getframe(1).f_globals.get("__name__", "")
-            if not caller.startswith(_CLUSTER_SERVICES) and (session := _runtime.session()):
+            if not caller.startswith(_CLUSTER_SERVICES) and (session := lifecycle.session()):
                 session.claim_run()
                 variables, held_back = _settings_for_workers()
                 # The directory travels with the launcher's details, where a node's own setting beats it.
@@ -87,7 +87,7 @@ def _init(original: Any) -> Any:
 def _submit_job(original: Any) -> Any:
     def submit(self: Any, *args: Any, **kwargs: Any) -> Any:
         with guarded:
-            if _runtime.session():
+            if lifecycle.session():
                 variables, held_back = _settings_for_workers()
                 kwargs["runtime_env"] = _with_variables(kwargs.get("runtime_env"), variables)
                 _warn_of_credentials(held_back)

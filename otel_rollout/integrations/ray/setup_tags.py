@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
-from otel_rollout import _keys as keys
+from otel_rollout._base import keys
 
 _STORAGE_TYPES = ("local", "s3", "gcs", "abfs", "hdfs", "mock")
 _STORAGE_ALIASES = {"": "local", "file": "local", "gs": "gcs", "abfss": "abfs", "az": "abfs"}

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import urlsplit
 
-from otel_rollout import _keys as keys
-from otel_rollout._guard import guarded
-from otel_rollout._tracing import carrier
+from otel_rollout._base import keys
+from otel_rollout._base.guard import guarded
+from otel_rollout._tracing import propagation
 from otel_rollout._tracing.spans import OpenSpan, start_span
 from otel_rollout._tracing.steps import record_metrics
-from otel_rollout.integrations._base import Hook, before
+from otel_rollout._hooks.patch import Hook, before
 from otel_rollout.integrations.ray import setup_tags
 from otel_rollout.integrations.ray.shims import train_worker
 
@@ -44,7 +44,7 @@ def _get_train_func(original: Any) -> Any:
     def get(self: Any, *args: Any, **kwargs: Any) -> Any:
         function = original(self, *args, **kwargs)
         with guarded:
-            return train_worker(function, carrier.pack())
+            return train_worker(function, propagation.pack())
         return function
 
     return get
@@ -57,7 +57,7 @@ def worker_span(packed: dict[str, Any] | None) -> OpenSpan:
 
         rank = ray.train.get_context().get_world_rank()
         _worker.set((rank, itertools.count(1)))
-        span = start_span("train_worker", "op", inherited={keys.RANK: rank}, context=packed and carrier.unpack(packed))  # type: ignore[arg-type]
+        span = start_span("train_worker", "op", inherited={keys.RANK: rank}, context=packed and propagation.unpack(packed))  # type: ignore[arg-type]
     return span
 
 

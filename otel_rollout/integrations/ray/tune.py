@@ -4,12 +4,12 @@ import contextvars
 from dataclasses import dataclass, field
 from typing import Any
 
-from otel_rollout import _keys as keys
-from otel_rollout._guard import guarded
-from otel_rollout._tracing.scope import carrying_context, inside, is_traced, leave
+from otel_rollout._base import keys
+from otel_rollout._base.guard import guarded
+from otel_rollout._runtime.scope import carrying_context, inside, is_traced, leave
 from otel_rollout._tracing.spans import OpenSpan, start_span
 from otel_rollout._tracing.steps import numeric_metrics, record_metrics
-from otel_rollout.integrations._base import Hook, after, before
+from otel_rollout._hooks.patch import Hook, after, before
 from otel_rollout.integrations.ray import setup_tags
 
 _CONTROLLER = "ray.tune.execution.tune_controller"

@@ -11,11 +11,11 @@ from typing import Any
 
 from opentelemetry.context import Context, get_current
 
-from otel_rollout import _keys as keys
-from otel_rollout._guard import guarded
-from otel_rollout._tracing.scope import inside
+from otel_rollout._base import keys
+from otel_rollout._base.guard import guarded
+from otel_rollout._runtime.scope import inside
 from otel_rollout._tracing.spans import OpenSpan, start_span
-from otel_rollout.integrations._base import Hook, after, before
+from otel_rollout._hooks.patch import Hook, after, before
 
 _MODULE = "sglang.lang.interpreter"
 

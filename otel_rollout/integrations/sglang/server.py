@@ -3,9 +3,9 @@
 import contextvars
 from typing import Any
 
-from otel_rollout._tracing.carrier import trace_headers
-from otel_rollout._tracing.scope import leave
-from otel_rollout.integrations._base import Hook, after, before
+from otel_rollout._tracing.propagation import trace_headers
+from otel_rollout._runtime.scope import leave
+from otel_rollout._hooks.patch import Hook, after, before
 
 _is_sglang_request: contextvars.ContextVar[bool] = contextvars.ContextVar("sglang request", default=False)
 

@@ -4,13 +4,13 @@ import math
 import time
 from typing import Any
 
-from otel_rollout import _keys as keys
-from otel_rollout._guard import guarded
+from otel_rollout._base import keys
+from otel_rollout._base.guard import guarded
 from otel_rollout._tracing.rollouts import set_reward, start_rollout
-from otel_rollout._tracing.scope import inside
+from otel_rollout._runtime.scope import inside
 from otel_rollout._tracing.spans import start_span
 from otel_rollout._tracing.values import prompt_hash
-from otel_rollout.integrations._base import Hook
+from otel_rollout._hooks.patch import Hook
 from otel_rollout.integrations.trl.steps import TRAINER_MODULE
 
 

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from otel_rollout import _runtime
-from otel_rollout._guard import guarded
+from otel_rollout._runtime import lifecycle
+from otel_rollout._base.guard import guarded
 from otel_rollout._tracing.spans import OpenSpan, start_span
 from otel_rollout._tracing.steps import record_metrics, start_step
-from otel_rollout.integrations._base import Hook, after, before
+from otel_rollout._hooks.patch import Hook, after, before
 
 TRAINER_MODULE = "trl.trainer.grpo_trainer"
 
@@ -50,7 +50,7 @@ def _end_step(error: BaseException | None) -> None:
 
 
 def _on_trainer(result: None, trainer: Any, *args: Any, **kwargs: Any) -> None:
-    if session := _runtime.session():
+    if session := lifecycle.session():
         session.suggest_names(getattr(trainer.args, "project", None), trainer.args.run_name)
         trainer.add_callback(_callback())
 

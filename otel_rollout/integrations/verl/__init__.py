@@ -1,6 +1,6 @@
 """verl: a trace for each rollout and each step, on both trainers."""
 
-from otel_rollout.integrations._base import Integration
+from otel_rollout._hooks.patch import Integration
 from otel_rollout.integrations.verl import late_values, rollouts, steps, tools, trace_module
 
 INTEGRATION = Integration(

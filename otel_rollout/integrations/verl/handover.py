@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from otel_rollout._interruptions import ignoring
+from otel_rollout._base.interruptions import ignoring
 
 # The first call also waits for the workers to start, as generating would.
 _START_TIMEOUT_S = 120

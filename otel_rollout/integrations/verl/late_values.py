@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from otel_rollout._tracing.rewards import annotate
-from otel_rollout.integrations._base import Hook, after
+from otel_rollout._tracing.annotations import annotate
+from otel_rollout._hooks.patch import Hook, after
 from otel_rollout.integrations.verl.handover import Mark, marks_of, queued_marks
 from otel_rollout.integrations.verl.rollouts import numeric_parts
 

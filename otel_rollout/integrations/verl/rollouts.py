@@ -8,13 +8,13 @@ import json
 import os
 from typing import Any
 
-from otel_rollout import _keys as keys
-from otel_rollout._guard import guarded
+from otel_rollout._base import keys
+from otel_rollout._base.guard import guarded
 from otel_rollout._tracing.rollouts import Rollout, set_reward, start_rollout
-from otel_rollout._tracing.scope import leave, scope_in
+from otel_rollout._runtime.scope import leave, scope_in
 from otel_rollout._tracing.spans import NOTHING, OpenSpan, start_span
 from otel_rollout._tracing.values import as_number, prompt_hash
-from otel_rollout.integrations._base import Hook, before
+from otel_rollout._hooks.patch import Hook, before
 from otel_rollout.integrations.verl import handover, steps
 
 _MODULE = "verl.experimental.agent_loop.agent_loop"

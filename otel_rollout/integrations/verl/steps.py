@@ -8,13 +8,13 @@ from typing import Any
 
 from opentelemetry.context import get_current
 
-from otel_rollout import _keys as keys
-from otel_rollout._guard import guarded
-from otel_rollout._tracing.scope import is_traced, scope_in
+from otel_rollout._base import keys
+from otel_rollout._base.guard import guarded
+from otel_rollout._runtime.scope import is_traced, scope_in
 from otel_rollout._tracing.spans import OpenSpan, start_span
 from otel_rollout._tracing.steps import record_metrics, start_step
 from otel_rollout._tracing.values import attribute_value
-from otel_rollout.integrations._base import Hook, before
+from otel_rollout._hooks.patch import Hook, before
 from otel_rollout.integrations.verl.trace_module import adopt_config
 
 

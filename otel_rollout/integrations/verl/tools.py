@@ -7,13 +7,13 @@ import logging
 import sys
 from typing import Any
 
-from otel_rollout import _keys as keys
-from otel_rollout._guard import guarded
-from otel_rollout._interruptions import ignoring
-from otel_rollout._tracing.scope import leave
+from otel_rollout._base import keys
+from otel_rollout._base.guard import guarded
+from otel_rollout._base.interruptions import ignoring
+from otel_rollout._runtime.scope import leave
 from otel_rollout._tracing.spans import OpenSpan, start_span
 from otel_rollout._tracing.values import attribute_value
-from otel_rollout.integrations._base import Hook
+from otel_rollout._hooks.patch import Hook
 
 _ERROR_TEXTS = {
     "Unknown function '": "UnknownTool",

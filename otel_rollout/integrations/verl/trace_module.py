@@ -3,22 +3,22 @@
 import inspect
 from typing import Any
 
-from otel_rollout import _runtime
-from otel_rollout._guard import guarded
+from otel_rollout._runtime import lifecycle
+from otel_rollout._base.guard import guarded
 from otel_rollout._tracing.blocks import Block, Nested
 from otel_rollout._tracing.calls import Op
-from otel_rollout._tracing.compat import verl_default_mlflow_uri
+from otel_rollout._tracing.verl_config import verl_default_mlflow_uri
 from otel_rollout._tracing.ops import traced
 from otel_rollout._tracing.rollouts import Rollout, limit_samples, rollout_trace_attr
-from otel_rollout._tracing.scope import scope_in
-from otel_rollout.integrations._base import Hook
+from otel_rollout._runtime.scope import scope_in
+from otel_rollout._hooks.patch import Hook
 
 _MODULE = "verl.utils.rollout_trace"
 _SERVED_BACKENDS = ("mlflow", "weave")
 
 
 def adopt_config(project_name: Any, experiment_name: Any, backend: Any) -> None:
-    if session := _runtime.session():
+    if session := lifecycle.session():
         session.suggest_names(project_name, experiment_name)
         if backend in _SERVED_BACKENDS:
             session.add_exporters([backend], verl_default_mlflow_uri())
@@ -29,7 +29,7 @@ def _trace_config(original: Any) -> Any:
         cls: Any, project_name: Any, experiment_name: Any, backend: Any, *args: Any, **kwargs: Any
     ) -> Any:
         # verl must not open its own MLflow or Weave client: it would trace everything a second time.
-        served = backend in _SERVED_BACKENDS and _runtime.session() is not None
+        served = backend in _SERVED_BACKENDS and lifecycle.session() is not None
         result = original(cls, project_name, experiment_name, None if served else backend, *args, **kwargs)
         with guarded:
             adopt_config(project_name, experiment_name, backend)

@@ -1,0 +1,213 @@
+"""Which run this process belongs to, where it is kept, and how both reach child processes."""
+
+import hashlib
+import json
+import os
+import re
+import socket
+import sys
+import threading
+import time
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from otel_rollout._base.guard import warn_once_per_job
+from otel_rollout._base.interruptions import ignoring
+from otel_rollout._base.settings import VARIABLES, Settings, parse_run_id, variable
+
+LAUNCHER_VARIABLE = "_OTEL_ROLLOUT_LAUNCHER"
+LAUNCH_ID_VARIABLE = "_OTEL_ROLLOUT_LAUNCH"
+DEFAULT_DIRECTORY = "rollout_traces"
+
+# A launch id is three runs of hex digits: the job, the command within it, and that command's list of exporters.
+JOB_DIGITS, COMMAND_DIGITS = 8, 14
+# The variables that can change where a shipper sends, as whom, or what it keeps.
+_SHIPPER_VARIABLES = re.compile(
+    r"(OTEL_(EXPORTER|ATTRIBUTE|SPAN_ATTRIBUTE|PYTHON_EXPORTER)|MLFLOW|WANDB|WEAVE|WF|DATABRICKS|AWS|AZURE)_.*"
+    r"|OTEL_ROLLOUT_(MAX|MIN_FREE)_DISK|HOME|NETRC|.*(KEY|TOKEN|SECRET|PASSWORD|CREDENTIALS|PROXY|CA_BUNDLE)",
+    re.IGNORECASE,
+)
+
+_claiming = threading.RLock()
+_replaced: dict[str, str | None] = {}
+
+
+def host_name() -> str:
+    return re.sub(r"[^\w.-]", "_", socket.gethostname())
+
+
+def default_directory() -> Path:
+    """Where readers look."""
+    return Path(variable(VARIABLES["directory"]) or DEFAULT_DIRECTORY).expanduser()
+
+
+class RunRef(NamedTuple):
+    """Where a rollout was recorded. A ref from the first release has only the run's id."""
+
+    run_id: str = ""
+    directory: str = ""
+    launch_id: str = ""
+
+
+@dataclass(frozen=True)
+class Launch:
+    """What the launching process decided for the whole run."""
+
+    run_id: str
+    directory: str
+    # Relative paths mean the launcher's working directory, whatever a worker's is.
+    cwd: str
+    host: str
+    pid: int
+    default_mlflow_uri: str
+    # Tells this job from an earlier one with the same run id.
+    job: str = field(default_factory=lambda: os.urandom(4).hex())
+    # Set by the first traced process. Under `otel-rollout run` each command of a script gets one of its own.
+    id: str = ""
+
+    @property
+    def job_prefix(self) -> str:
+        """How the ids of all this job's launches begin."""
+        return _digest(self.job, JOB_DIGITS)
+
+    @property
+    def is_ours(self) -> bool:
+        return self.pid == os.getpid() and self.host == host_name()
+
+    def variables(self) -> dict[str, str]:
+        # The id has its own variable, because the first release refuses a key that it does not know.
+        details = {name: value for name, value in asdict(self).items() if name != "id"}
+        return {
+            VARIABLES["run_id"]: self.run_id,
+            VARIABLES["directory"]: self.directory,
+            LAUNCHER_VARIABLE: json.dumps(details),
+            **({LAUNCH_ID_VARIABLE: self.id} if self.id else {}),
+        }
+
+
+def _digest(value: object, digits: int) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:digits]
+
+
+def _working_directory() -> Path | None:
+    with ignoring(FileNotFoundError):
+        return Path.cwd()
+    return None
+
+
+def environment_id() -> str:
+    """Equal for processes that may share a shipper, because it would act the same for each of them."""
+    variables = sorted(item for item in os.environ.items() if _SHIPPER_VARIABLES.fullmatch(item[0]))
+    return _digest((variables, sys.prefix, str(_working_directory())), 10)
+
+
+def inherited_launch(settings: Settings) -> Launch | None:
+    """Another version may have written the variable, so each detail that is missing or odd gets its default."""
+    if not (text := variable(LAUNCHER_VARIABLE)):
+        return None
+    given: dict[str, Any] = {}
+    with ignoring(ValueError, TypeError, KeyError):
+        given = {**json.loads(text)}
+        parse_run_id(given["run_id"])
+        if settings.run_id not in (None, given["run_id"]):
+            return None
+        defaults: dict[str, Any] = asdict(new_launch(settings, quietly=True)) | {"pid": 0, "job": text}
+        known = {name: given[name] for name in defaults if type(given.get(name)) is type(defaults[name])}
+        return Launch(**{**defaults, **known, "id": ""})
+    warn_once_per_job(f"{LAUNCHER_VARIABLE} is from another version of otel-rollout and is ignored")
+    return None
+
+
+def new_launch(settings: Settings, default_mlflow_uri: str | None = None, quietly: bool = False) -> Launch:
+    cwd = _working_directory()
+    if cwd is None or "runtime_resources" in cwd.parts:
+        cause = "Ray evicts this working directory" if cwd else "the working directory was deleted"
+        cwd = Path(os.path.expanduser("~")).absolute()
+        if not (quietly or os.path.isabs(settings.directory or "")):
+            warn_once_per_job(f"{cause}, so runs are kept under {cwd}; set OTEL_ROLLOUT_DIR")
+    return Launch(
+        run_id=settings.run_id or _slurm_run_id() or _torchrun_run_id() or _fresh_run_id(),
+        directory=os.path.normpath(cwd / (settings.directory or DEFAULT_DIRECTORY)),
+        cwd=str(cwd),
+        host=host_name(),
+        pid=os.getpid(),
+        default_mlflow_uri=default_mlflow_uri or f"sqlite:///{cwd / 'mlflow.db'}",
+        job=_shared_or_random(settings, JOB_DIGITS),
+    )
+
+
+def _shared_or_random(settings: Settings, digits: int) -> str:
+    """The ranks of torchrun or srun have no traced parent, so each works out the same value by itself."""
+    is_slurm_rank = variable("SLURM_STEP_NUM_TASKS") not in ("", "1")
+    if ranks := _torchrun_run_id() or (is_slurm_rank and _slurm_run_id()):
+        return _digest((ranks, environment_id(), settings.project_name), digits)
+    return os.urandom(digits // 2).hex()
+
+
+def _launch_id(launch: Launch, settings: Settings) -> str:
+    command = variable(LAUNCH_ID_VARIABLE)[:COMMAND_DIGITS]
+    if not re.fullmatch(f"{launch.job_prefix}[0-9a-f]{{{COMMAND_DIGITS - JOB_DIGITS}}}", command):
+        command = launch.job_prefix + _shared_or_random(settings, COMMAND_DIGITS - JOB_DIGITS)
+    # A child that is given other exporters, or none, must not send to its parent's.
+    return command + _digest(sorted(set(settings.exporters) - {"none", "console"}), 4)
+
+
+def claim_launch(settings: Settings, default_mlflow_uri: str | None = None) -> Launch:
+    """Settle which run this is, and hand it down to the processes that this one will start.
+
+    It also runs just before a fork, while other libraries hold their locks, so it must stay this small.
+    """
+    with _claiming:
+        launch = inherited_launch(settings) or new_launch(settings, default_mlflow_uri)
+        # A host's own OTEL_ROLLOUT_DIR beats the launcher's.
+        directory = str(Path(launch.cwd, settings.directory or launch.directory))
+        launch = replace(launch, directory=directory, id=_launch_id(launch, settings))
+        hand_down(launch.variables())
+        return launch
+
+
+def hand_down(variables: dict[str, str]) -> None:
+    for name, value in variables.items():
+        if os.environ.get(name) != value:
+            _replaced.setdefault(name, os.environ.get(name))
+            os.environ[name] = value
+
+
+def take_back() -> None:
+    """Restore the variables, so that the next run is a new one."""
+    while _replaced:
+        name, value = _replaced.popitem()
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+
+
+def _after_fork() -> None:
+    global _claiming
+    _claiming = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
+def _fresh_run_id() -> str:
+    return f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"
+
+
+def _slurm_run_id() -> str | None:
+    if not (job := variable("SLURM_JOB_ID")):
+        return None
+    return f"slurm-{job}.{variable('SLURM_STEP_ID') or 'batch'}-r{variable('SLURM_RESTART_COUNT') or 0}"
+
+
+def _torchrun_run_id() -> str | None:
+    if not (rendezvous := variable("TORCHELASTIC_RUN_ID")):
+        return None
+    parts = [rendezvous, variable("MASTER_ADDR"), variable("MASTER_PORT")]
+    if variable("WORLD_SIZE") == variable("LOCAL_WORLD_SIZE"):
+        # A static rendezvous is the same at every launch. On one host the agent's log folder tells launches apart.
+        parts.append(str(Path(variable("TORCHELASTIC_ERROR_FILE")).parent.parent))
+    digest = hashlib.sha256(os.fsencode("\n".join(parts))).hexdigest()[:12]
+    return f"torchrun-{digest}-r{variable('TORCHELASTIC_RESTART_COUNT') or 0}"

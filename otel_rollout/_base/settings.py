@@ -1,0 +1,130 @@
+"""Every setting, declared once with its variable, parser and default."""
+
+import math
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from otel_rollout._base.guard import warn_once_per_job
+from otel_rollout._base.interruptions import reraise_interruption
+
+OTLP_ENDPOINT_VARIABLES = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
+SWITCH_VARIABLES = ("OTEL_TRACES_EXPORTER", "OTEL_ROLLOUT_DIR", *OTLP_ENDPOINT_VARIABLES)
+
+
+def variable(name: str) -> str:
+    return os.environ.get(name, "").strip()
+
+
+def sdk_disabled() -> bool:
+    return variable("OTEL_SDK_DISABLED").lower() == "true"
+
+
+def switched_on() -> bool:
+    return any(map(variable, SWITCH_VARIABLES)) and not sdk_disabled()
+
+
+def parse_names(text: str) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(re.findall(r"""[^\s,;"'\[\]]+""", text.lower())))
+
+
+def parse_run_id(text: str) -> str:
+    if not re.fullmatch(r"\w[\w.+=@:-]{0,127}", text):
+        raise ValueError("use up to 128 letters, digits and _ . + = @ : -, starting with a letter or digit")
+    return text
+
+
+def _boolean(text: str) -> bool:
+    if text.lower() in ("true", "1", "yes", "on"):
+        return True
+    if text.lower() in ("false", "0", "no", "off"):
+        return False
+    raise ValueError("use true or false")
+
+
+def _quantity(text: str, units: Mapping[str, float], low: float, high: float, hint: str) -> float:
+    match = re.fullmatch(r"(\d*\.?\d+(?:e-?\d{1,2})?)\s*([a-z%]*)", text.lower())
+    if not match or match[2] not in units or not low <= float(match[1]) * units[match[2]] <= high:
+        raise ValueError(hint)
+    return float(match[1]) * units[match[2]]
+
+
+def _ratio(text: str) -> float:
+    return _quantity(text, {"": 1, "%": 0.01}, 0, 1, "use a number from 0 to 1, such as 0.25 or 25%")
+
+
+def _seconds(text: str) -> float:
+    units = {"": 1, "ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600}
+    return _quantity(text, units, 0, math.inf, "use a number of seconds, such as 60 or 2m")
+
+
+def _size(text: str) -> int:
+    units: dict[str, float] = {"": 1, "b": 1}
+    for power, letter in enumerate("kmgt", 1):
+        units |= {letter: 1000**power, f"{letter}b": 1000**power, f"{letter}i": 1024**power, f"{letter}ib": 1024**power}
+    return int(_quantity(text, units, 0, math.inf, "use a size, such as 8MiB or 50GB"))
+
+
+def _payload_size(text: str) -> int:
+    if _size(text) < 1000:
+        raise ValueError("use a size of at least 1kB, such as 8MiB")
+    return _size(text)
+
+
+def _setting(name: str, parse: Callable[[str], Any], default: Any) -> Any:
+    return field(default=default, metadata={"variable": name, "parse": parse})
+
+
+@dataclass(frozen=True)
+class Settings:
+    exporters: tuple[str, ...] = _setting("OTEL_TRACES_EXPORTER", parse_names, ())
+    directory: str | None = _setting("OTEL_ROLLOUT_DIR", os.path.expanduser, None)
+    run_id: str | None = _setting("OTEL_ROLLOUT_RUN_ID", parse_run_id, None)
+    project_name: str | None = _setting("OTEL_ROLLOUT_PROJECT", str, None)
+    experiment_name: str | None = _setting("OTEL_ROLLOUT_EXPERIMENT", str, None)
+    token2text: bool = _setting("OTEL_ROLLOUT_TOKEN2TEXT", _boolean, True)
+    capture_content: bool = _setting("OTEL_ROLLOUT_CAPTURE_CONTENT", _boolean, True)
+    mask_keys: tuple[str, ...] = _setting("OTEL_ROLLOUT_MASK_KEYS", parse_names, ())
+    keep_keys: tuple[str, ...] = _setting("OTEL_ROLLOUT_KEEP_KEYS", parse_names, ())
+    max_payload_bytes: int = _setting("OTEL_ROLLOUT_MAX_PAYLOAD", _payload_size, 8 << 20)
+    export_ratio: float = _setting("OTEL_ROLLOUT_EXPORT_RATIO", _ratio, 1.0)
+    exit_timeout_s: float = _setting("OTEL_ROLLOUT_EXIT_TIMEOUT", _seconds, 60.0)
+    max_disk_bytes: int = _setting("OTEL_ROLLOUT_MAX_DISK", _size, 50 * 10**9)
+    min_free_disk_bytes: int = _setting("OTEL_ROLLOUT_MIN_FREE_DISK", _size, 2 * 10**9)
+    global_provider: bool = _setting("OTEL_ROLLOUT_GLOBAL_PROVIDER", _boolean, False)
+    disabled_integrations: tuple[str, ...] = _setting("OTEL_PYTHON_DISABLED_INSTRUMENTATIONS", parse_names, ())
+
+
+VARIABLES: dict[str, str] = {setting.name: setting.metadata["variable"] for setting in fields(Settings)}
+
+
+def as_text(value: object) -> str:
+    """A value as its variable would spell it."""
+    if isinstance(value, list | tuple | set | frozenset):
+        return ",".join(map(str, value)) or "none"
+    return str(value)
+
+
+def read_settings(
+    arguments: Mapping[str, object] | None = None, complain: Callable[[str], None] = warn_once_per_job
+) -> Settings:
+    """Arguments beat variables. A wrong argument raises; a wrong variable is told and left out."""
+    arguments = arguments or {}
+    values: dict[str, Any] = {}
+    if any(map(variable, OTLP_ENDPOINT_VARIABLES)):
+        values["exporters"] = ("otlp",)
+    for setting in fields(Settings):
+        name, parse = setting.metadata["variable"], setting.metadata["parse"]
+        given = setting.name in arguments
+        text = as_text(arguments[setting.name]) if given else variable(name)
+        try:
+            if text:
+                values[setting.name] = parse(text)
+        except ValueError as hint:
+            reraise_interruption(hint)
+            if given:
+                raise ValueError(f"{setting.name}={arguments[setting.name]!r} is not valid: {hint}") from None
+            complain(f"{name}={text!r} is not valid and is ignored: {hint}")
+    return Settings(**values)

@@ -1,0 +1,1 @@
+"""Patching other libraries when they are imported. It knows nothing of spans."""

@@ -1,0 +1,97 @@
+"""Hands out a segment's spans in the order they ended."""
+
+import time
+from typing import NamedTuple
+
+from otel_rollout._journal.layout import Segment
+from otel_rollout._journal.v1.raw import RawReader
+from otel_rollout._journal.v1.lines import SpanRecord
+
+BATCH_BYTES = 3 << 20
+BATCH_SPANS = 500
+TEXT_WAIT_S = 5
+_READ_AHEAD_BYTES = 24 << 20
+
+
+class Batch(NamedTuple):
+    spans: list[SpanRecord]
+    next: int
+    damaged: int = 0
+
+
+class RawTail:
+    def __init__(self, segment: Segment, check_json: bool) -> None:
+        self._reader = RawReader(segment.path, check_json)
+        self._waiting: tuple[int, float] | None = None
+        self._text_may_come_until = 0
+        self.span_count = 0
+        self.sealed = False
+
+    def refresh(self) -> None:
+        self._reader.scan()
+        self.span_count, self.sealed = self._reader.span_count, self._reader.sealed
+
+    def batch(self, position: int) -> Batch:
+        spans: list[SpanRecord] = []
+        size = damaged = 0
+        while position < self.span_count and len(spans) < BATCH_SPANS and size < BATCH_BYTES:
+            entry = self._reader.ended.get(position)
+            if entry and entry.awaits_text and self._worth_waiting(position):
+                break
+            if entry and (span := self._reader.load(entry)):
+                spans.append(span)
+                size += span.payload_bytes
+            elif entry:
+                damaged += 1
+            position += 1
+        return Batch(spans, position, damaged)
+
+    def _worth_waiting(self, position: int) -> bool:
+        if self.sealed or position < self._text_may_come_until:
+            return False
+        if self._waiting is None or self._waiting[0] != self._reader.text_count:
+            self._waiting = (self._reader.text_count, time.monotonic())
+        if time.monotonic() - self._waiting[1] < TEXT_WAIT_S:
+            return True
+        # The decoder has stalled: do not wait again for each span that is already here.
+        self._waiting, self._text_may_come_until = None, self.span_count
+        return False
+
+    def forget_before(self, position: int) -> None:
+        self._reader.forget_before(position)
+
+    def close(self) -> None:
+        """Frees the file descriptor. `refresh` opens the file again."""
+        self._reader.close()
+
+
+class CompactedTail:
+    sealed = True
+
+    def __init__(self, segment: Segment) -> None:
+        self._segment = segment
+        self._ahead: list[SpanRecord] = []
+        self.span_count = segment.span_count or 0
+
+    def refresh(self) -> None:
+        """A compacted segment does not grow."""
+
+    def batch(self, position: int) -> Batch:
+        from otel_rollout._journal.v1 import parquet
+
+        self.forget_before(position)
+        self._ahead = self._ahead or parquet.read_from(self._segment, position, _READ_AHEAD_BYTES)
+        spans: list[SpanRecord] = []
+        size = 0
+        for span in self._ahead[:BATCH_SPANS]:
+            spans.append(span)
+            size += span.payload_bytes
+            if size >= BATCH_BYTES:
+                break
+        return Batch(spans, spans[-1].position + 1 if spans else self.span_count)
+
+    def forget_before(self, position: int) -> None:
+        self._ahead = [span for span in self._ahead if span.position >= position]
+
+    def close(self) -> None:
+        self._ahead = []

@@ -1,0 +1,74 @@
+"""Reads spans whether their segment is raw, compacted, or compacted under the reader's feet."""
+
+from collections.abc import Callable, Iterator
+
+from otel_rollout._base.interruptions import ignoring
+from otel_rollout._journal.damage import Damage, DamagedSegment
+from otel_rollout._journal.layout import HostDir, Segment
+from otel_rollout._journal.v1.raw import RawReader
+from otel_rollout._journal.v1.lines import SpanRecord
+
+
+def read_traces(
+    host: HostDir, segment: Segment, trace_ids: set[str], damage: Damage, include_open: bool = False
+) -> list[SpanRecord]:
+    if not segment.compacted:
+        with ignoring(FileNotFoundError), RawReader(segment.path) as reader:
+            return list(reader.spans(trace_ids, include_open))
+        segment = host.segment(segment.name)
+    from otel_rollout._journal.v1 import parquet
+
+    try:
+        return parquet.read_traces(segment, trace_ids)
+    except DamagedSegment:
+        damage.add_file(segment)
+        return []
+
+
+def find_traces(
+    host: HostDir, trace_ids: set[str], wanted: Callable[[Segment], bool]
+) -> Iterator[tuple[Segment, list[SpanRecord]]]:
+    """The ended spans of some traces, segment by segment."""
+    from otel_rollout._journal.v1 import parquet
+
+    damage = Damage()
+    segments = list(filter(wanted, host.segments()))
+    holding = parquet.segments_holding([segment for segment in segments if segment.compacted], trace_ids, damage)
+    for segment in segments:
+        if segment.name in holding or not segment.compacted:
+            yield segment, read_traces(host, segment, trace_ids, damage)
+
+
+class SpanCounter:
+    """Counts each segment's ended spans, reading only what is new since the last count."""
+
+    def __init__(self, host: HostDir, known_counts: dict[str, int] | None = None, launch_prefix: str = "") -> None:
+        self._host = host
+        self._launch_prefix = launch_prefix
+        self._readers: dict[str, RawReader] = {}
+        self._known_counts = known_counts or {}
+        self.unsealed: list[Segment] = []
+
+    def count(self) -> dict[str, int]:
+        counts: dict[str, int] = {}
+        self.unsealed = []
+        for segment in self._host.segments():
+            if segment.launch_id.startswith(self._launch_prefix):
+                with ignoring(FileNotFoundError):
+                    counts[segment.name] = self._count(segment)
+                    continue
+                with ignoring(FileNotFoundError):  # it was compacted just now, or else deleted
+                    counts[segment.name] = self._count(self._host.segment(segment.name))
+        return counts
+
+    def _count(self, segment: Segment) -> int:
+        count = self._known_counts.get(segment.name, segment.span_count)
+        if count is None:
+            with self._readers.setdefault(segment.name, RawReader(segment.path)) as reader:
+                reader.ended.clear()
+            if not reader.sealed:
+                self.unsealed.append(segment)
+                return reader.span_count
+            count = self._known_counts[segment.name] = reader.span_count
+        self._readers.pop(segment.name, None)
+        return count

@@ -1,0 +1,167 @@
+"""One process's append-only segments."""
+
+import errno
+import json
+import os
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from otel_rollout._base.interruptions import ignoring
+from otel_rollout._journal.files import FileLock, is_still_at, scratch_path
+from otel_rollout._journal.layout import LaunchDir
+from otel_rollout._journal.v1.lines import HEAD, NO_IDS, SEAL, format_record
+
+# New traces go to a new segment past the first size. A span follows its parent up to the second, which keeps a
+# rollout in one file, where its repeated tokens compress.
+SEGMENT_BYTES = 16 << 20
+SEGMENT_HARD_BYTES = 64 << 20
+_SMALLEST_SEGMENT_BYTES = 512 << 10
+_FLAGS = os.O_RDWR | os.O_CREAT | os.O_APPEND
+
+
+def segment_bytes(max_disk_bytes: int) -> int:
+    """Room is made a whole segment at a time, so a small disk limit needs small segments."""
+    return min(SEGMENT_BYTES, max(max_disk_bytes // 16, _SMALLEST_SEGMENT_BYTES))
+
+
+class OpenSegment:
+    """Stays open until every span that started in it has ended, so no span is split between files."""
+
+    __slots__ = ("_lock", "fd", "holds", "path", "size", "span_count")
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.fd = os.open(path, _FLAGS, 0o666)
+        self.size = 0
+        self.holds = 0
+        self.span_count = 0
+        self._lock = threading.RLock()
+
+    def append(self, record: bytes, ends: int = 0) -> None:
+        with self._lock:
+            self.size += len(record)
+            if os.write(self.fd, record) < len(record):
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            self.span_count += ends
+
+    def restore(self) -> None:
+        """A deleted file can be read for as long as it is open, so all of it is copied back to its place."""
+        draft = scratch_path(self.path)
+        with self._lock, open(os.open(draft, _FLAGS, 0o666), "ab") as copy:
+            while chunk := os.pread(self.fd, 1 << 20, copy.tell()):
+                copy.write(chunk)
+            copy.flush()
+            draft.replace(self.path)
+            os.dup2(copy.fileno(), self.fd, inheritable=False)
+
+    def seal(self) -> None:
+        with ignoring(OSError):  # the shipper seals it once this process is gone
+            self.append(format_record(SEAL, NO_IDS, {}))
+        fd, self.fd = self.fd, -1
+        os.close(fd)
+
+
+class Writer:
+    """Holds its file's lock for as long as it lives; the file's modification time is its last sign of life."""
+
+    def __init__(
+        self, launch: LaunchDir, resource: dict[str, Any], max_disk_bytes: int, before_segment: Callable[[], None]
+    ) -> None:
+        self.name = f"{time.time_ns() // 1000:x}-{os.getpid()}-{os.urandom(2).hex()}_{launch.id}"
+        self.closed = False
+        # False once an interruption has come between a write and its count.
+        self.counts_are_exact = True
+        self._host = launch.host
+        self._head = format_record(HEAD, NO_IDS, {"resource": resource})
+        self._before_segment = before_segment
+        self._soft_limit = segment_bytes(max_disk_bytes)
+        self._hard_limit = max(self._soft_limit, min(SEGMENT_HARD_BYTES, max_disk_bytes // 8), _SMALLEST_SEGMENT_BYTES)
+        self._segment_count = 0
+        self._segments: dict[str, OpenSegment] = {}
+        self._current: OpenSegment | None = None
+        # Re-entrant: a signal handler or a finaliser may make a span while this thread holds it.
+        self.lock = threading.RLock()
+        self._alive = FileLock(self._host.writer_file(self.name))
+        self._alive.acquire(wait=True)
+        self.show_life(dropped=0)
+
+    def show_life(self, dropped: int) -> None:
+        # In place and of fixed size, so that it still works on a full disk.
+        with self.lock, ignoring(OSError):
+            if self._alive.fd is not None:
+                os.pwrite(self._alive.fd, json.dumps({"pid": os.getpid(), "dropped": dropped}).ljust(63).encode(), 0)
+
+    def hold(self, parents: OpenSegment | None) -> OpenSegment:
+        """The segment for a new span. Give it back with `release`."""
+        with self.lock:
+            if parents is not None and parents.holds and parents.size < self._hard_limit:
+                segment = parents
+            elif self._current is not None and self._current.size < self._soft_limit:
+                segment = self._current
+            else:
+                segment = self._rotate()
+            segment.holds += 1
+            return segment
+
+    def release(self, segment: OpenSegment) -> None:
+        with self.lock:
+            segment.holds -= 1
+            if not segment.holds and segment is not self._current and not self.closed:
+                segment.seal()
+
+    def span_counts(self) -> dict[str, int]:
+        """By segment, so that `flush` need not read this process's own files."""
+        with self.lock:
+            return {name: segment.span_count for name, segment in self._segments.items() if self.counts_are_exact}
+
+    def open_segments(self) -> dict[str, OpenSegment]:
+        with self.lock:
+            return {name: segment for name, segment in self._segments.items() if segment.fd >= 0}
+
+    def _deleted_segments(self) -> list[OpenSegment]:
+        return [segment for segment in self.open_segments().values() if not is_still_at(segment.path, segment.fd)]
+
+    def was_deleted(self) -> bool:
+        with self.lock:
+            return not self.closed and (self._alive.was_deleted or bool(self._deleted_segments()))
+
+    def restore(self) -> int:
+        """Put back the files that are still open. Returns how many spans were in closed ones that are gone."""
+        with self.lock:
+            if self._alive.was_deleted:
+                self._alive.release()
+                self._alive.acquire(wait=True)
+            for segment in self._deleted_segments():
+                segment.restore()
+            gone = set(self._segments) - {segment.name for segment in self._host.segments()}
+            return sum(self._segments.pop(name).span_count for name in gone)
+
+    def _rotate(self) -> OpenSegment:
+        self._before_segment()
+        self._segment_count += 1
+        path = self._host.journal / f"{self.name}-{self._segment_count:06d}.log"
+        segment = OpenSegment(path)
+        try:
+            segment.append(self._head)
+        except BaseException:
+            os.close(segment.fd)
+            path.unlink()
+            raise
+        self._segments[path.stem] = segment
+        self._retire(successor=segment)
+        return segment
+
+    def _retire(self, successor: OpenSegment | None) -> None:
+        previous, self._current = self._current, successor
+        if previous is not None and not previous.holds:
+            previous.seal()
+
+    def close(self) -> None:
+        """Spans that are still open are left for the shipper, which closes them as interrupted."""
+        with self.lock:
+            self.closed = True
+            self._retire(successor=None)
+            self._alive.release()

@@ -1,0 +1,94 @@
+"""What a span inherits from the code around it. It travels inside the OpenTelemetry context."""
+
+from collections.abc import Callable
+from contextvars import Token
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+from opentelemetry.context import Context, attach, create_key, detach, get_current
+from opentelemetry.trace import SpanContext
+
+from otel_rollout._base.launch import RunRef
+from otel_rollout._base.interruptions import reraise_interruption
+
+if TYPE_CHECKING:
+    from otel_rollout._tracing.rollouts import Rollout
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+SCOPE_KEY = create_key("otel_rollout.scope")
+
+
+@dataclass(slots=True)
+class Scope:
+    # Stamped on every span made inside.
+    attributes: dict[str, Any] = field(default_factory=dict)
+    rollout: "Rollout | None" = None
+    # The nearest step, action and trial, by kind. A rollout is its own trace, and links to them.
+    anchors: dict[str, SpanContext] = field(default_factory=dict)
+    muted: bool = False
+    mlflow_run_id: str | None = None
+    # Set only to annotate a rollout, which may be of an earlier run.
+    run: RunRef | None = None
+
+
+NO_SCOPE = Scope()
+
+
+def scope_in(context: Context | None = None) -> Scope:
+    return (get_current() if context is None else context).get(SCOPE_KEY, NO_SCOPE)  # type: ignore[return-value]
+
+
+def is_traced() -> bool:
+    """Whether this code runs under a span of ours, or where one was muted."""
+    return SCOPE_KEY in get_current()
+
+
+def with_scope(scope: Scope, context: Context | None = None) -> Context:
+    return Context({**(get_current() if context is None else context), SCOPE_KEY: scope})
+
+
+def enter(context: Context) -> Any:
+    """`attach`, all or nothing."""
+    outer = get_current()
+    try:
+        return attach(context)
+    except BaseException:  # interrupted, perhaps after the switch, and the token is lost
+        attach(outer)
+        raise
+
+
+def leave(token: Any) -> None:
+    """Undo `attach`. Unlike `detach` it may be repeated, and is quiet when a generator is closed from another task."""
+    if type(token) is not Token:  # OTEL_PYTHON_CONTEXT names another store
+        detach(token)
+        return
+    try:
+        token.var.reset(token)
+    except (ValueError, RuntimeError) as error:
+        reraise_interruption(error)
+
+
+class inside:
+    """Makes a context current for a block, and then restores the earlier one."""
+
+    __slots__ = ("_context", "_token")
+
+    def __init__(self, context: Context | None) -> None:
+        self._context = context
+
+    def __enter__(self) -> None:
+        self._token = enter(get_current() if self._context is None else self._context)
+
+    def __exit__(self, *_: object) -> None:
+        leave(self._token)
+
+
+def carrying_context(function: Function) -> Function:
+    """Bind the function to the current context, for a call in another thread. It reads none of its attributes."""
+    context = get_current()
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with inside(context):
+            return function(*args, **kwargs)
+
+    return cast(Function, run)

@@ -1,0 +1,1 @@
+"""Each question about a run, as a function that returns plain data."""

@@ -1,0 +1,146 @@
+"""What the figures mean, in plain words."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from otel_rollout._journal.v1.parquet import in_traces
+from otel_rollout.analysis._run import Row, Run
+from otel_rollout.analysis._views import FAILED
+
+_STEPS_NAMED = 5
+_STRAGGLERS_NAMED = 4
+_MIN_WAIT_S = 0.1
+_MIN_WAIT_SHARE = 0.25
+
+
+class Wait(NamedTuple):
+    trace_id: str
+    seconds: float
+    step: int | None
+
+
+def place(row: Row) -> str:
+    return f"{'trial ' + row['trial'] + ', ' if row['trial'] else ''}step {row['step']}"
+
+
+def identity(row: Row) -> str:
+    return f"sample {row['sample_index']}, rollout {row['rollout_n']}"
+
+
+def _span_name(row: Row) -> str:
+    return f"tool {row['tool_name']}" if row["tool_name"] else str(row["name"])
+
+
+def count_stragglers(ends: list[int], began_ns: int) -> int:
+    """How many of the last rollouts the step waited for, given all ends in order.
+
+    The widest gap in the tail decides, not the last one: two rollouts stuck on the same tool end together.
+    """
+    if len(ends) < 2:
+        return 0
+    enough = max(_MIN_WAIT_S * 1e9, _MIN_WAIT_SHARE * (ends[-1] - began_ns))
+    tail = range(1, min(max(2, len(ends) // 4), len(ends) - 1) + 1)
+    widest = max(tail, key=lambda count: ends[-count] - ends[-count - 1])
+    tenth = len(ends) - math.ceil(0.9 * len(ends))
+    return next((count for count in (widest, tenth) if count and ends[-1] - ends[-count - 1] >= enough), 0)
+
+
+def _longest_own_time(spans: list[Row]) -> Row:
+    covered: dict[str, float] = defaultdict(float)
+    for span in spans:
+        covered[span["parent_id"]] += span["duration_s"] or 0
+    return max(spans, key=lambda span: (span["duration_s"] or 0) - covered[span["span_id"]])
+
+
+def _stragglers(run: Run, chosen: str) -> Iterator[str]:
+    timed = f"NOT validate AND NOT batch_timed AND end_ns IS NOT NULL AND {chosen}"
+    waits: list[list[Wait]] = []
+    for step in run._query(f"""
+        SELECT experiment_name, trial, step, min(start_ns) AS began_ns, median(duration_s) AS usual_s,
+               list_sort(list((end_ns, duration_s, trace_id))) AS rollouts
+        FROM rollouts WHERE {timed} GROUP BY ALL"""):
+        rollouts = step["rollouts"]
+        if count := count_stragglers([end_ns for end_ns, _, _ in rollouts], step["began_ns"]):
+            rest_ended_ns = rollouts[-count - 1][0]
+            # One that ended last only because it started last is no straggler.
+            slow = [each for each in reversed(rollouts[-count:]) if each[1] > 1.5 * step["usual_s"]]
+            waits += (
+                [[Wait(trace_id, (end_ns - rest_ended_ns) / 1e9, step["step"]) for end_ns, _, trace_id in slow]]
+                if slow
+                else []
+            )
+    waits.sort(key=lambda late: -late[0].seconds)
+    yield from _describe_waits(run, waits[:_STEPS_NAMED])
+    if len(waits) > _STEPS_NAMED:
+        yield f"{len(waits) - _STEPS_NAMED} more steps waited for stragglers; `summary --step N` names them"
+
+
+def _describe_waits(run: Run, waits: list[list[Wait]]) -> Iterator[str]:
+    spans = defaultdict(list)
+    named = {wait.trace_id for late in waits for wait in late[:_STRAGGLERS_NAMED]}
+    columns = "trace_id, span_id, parent_id, name, tool_name, duration_s, trial, step, sample_index, rollout_n"
+    # Naming the steps lets DuckDB skip most files.
+    steps = {late[0].step for late in waits}
+    in_steps = "true" if None in steps else f"step IN ({', '.join(map(str, steps))})"
+    for span in run._query(f"SELECT {columns} FROM _all WHERE {in_steps} AND {in_traces(named)}") if named else ():
+        spans[span["trace_id"]].append(span)
+    for late in waits:
+        for trace_id, wait_s, _ in late[:_STRAGGLERS_NAMED]:
+            cause = _longest_own_time(spans[trace_id])
+            took = f"{_span_name(cause)} took {cause['duration_s']:.1f} s"
+            yield f"{place(cause)} waited {wait_s:.1f} s for {identity(cause)}: {took}"
+        if len(late) > _STRAGGLERS_NAMED:
+            yield f"{place(cause)} also waited for {len(late) - _STRAGGLERS_NAMED} more rollouts"
+
+
+def _lowest_reward(run: Run, chosen: str) -> Iterator[str]:
+    scored = f"FROM rollouts WHERE NOT validate AND isfinite(reward) AND {chosen}"
+    for worst in run._query(f"""
+        SELECT *, (SELECT count(*) {scored} AND reward = (SELECT min(reward) {scored})) AS tied {scored}
+        AND reward < (SELECT max(reward) {scored}) ORDER BY reward, failed_spans DESC, step DESC LIMIT 1"""):
+        verdict = f"the lowest reward, {worst['reward']:g}, went to {place(worst)}, {identity(worst)}"
+        if worst["tied"] > 1:
+            verdict += f" and to {worst['tied'] - 1} more"
+        failed = f"FROM _rare WHERE {in_traces({worst['trace_id']})} AND {FAILED} ORDER BY end_ns LIMIT 1"
+        for cause in run._query(f"SELECT name, tool_name, message {failed}") if worst["failed_spans"] else ():
+            verdict += f": {_span_name(cause)} failed with {cause['message'][:200]}"
+        yield verdict
+
+
+_FLAGS = {
+    "drift_position IS NOT NULL": "had retokenisation drift (a turn did not begin with the last one's tokens)",
+    "hit_length_limit": "hit the length limit",
+    "staleness > 0": "used stale weights",
+    "NOT isfinite(reward)": "had a reward of NaN or infinity, which is left out of the means",
+    "reward IS NULL AND end_ns IS NOT NULL": "had no reward, and so no part in the means",
+    "outcome = 'interrupted'": "got interrupted by the end of a process",
+    "end_ns IS NULL": "had not ended; `otel-rollout status` says where they are",
+}
+
+
+def _flags(run: Run, chosen: str) -> Iterator[str]:
+    for condition, meaning in _FLAGS.items():
+        for row in run._query(f"""
+            SELECT count(*) OVER () AS count, trial, step, sample_index, rollout_n, drift_position, staleness
+            FROM rollouts WHERE {condition} AND {chosen} ORDER BY start_ns LIMIT 1"""):
+            detail = f", at token {row['drift_position']}" if condition.startswith("drift") else ""
+            detail += f", {row['staleness']} behind" if condition.startswith("staleness") else ""
+            count = f"{row['count']} rollout{'s' if row['count'] > 1 else ''}"
+            yield f"{count} {meaning}; the first is {place(row)}, {identity(row)}{detail}"
+
+
+def verdicts(run: Run, chosen: str, steps: list[Row]) -> list[str]:
+    found = [*_stragglers(run, chosen), *_lowest_reward(run, chosen), *_flags(run, chosen)]
+    if flat := sum(step["zero_variance_groups"] for step in steps):
+        groups = sum(step["groups"] for step in steps)
+        found.append(f"{flat} of {groups} groups gave all their rollouts the same reward, and so taught nothing")
+    if run._query(f"SELECT 1 FROM rollouts WHERE batch_timed AND {chosen} LIMIT 1"):
+        found.append("generation was batched: a rollout's time is its batch's, so no straggler can be named")
+    if dropped := sum(host.dropped_spans() for host in run._dir.hosts()):
+        found.append(f"{dropped} spans were dropped because the disk could not be written; these figures lack them")
+    if damaged := run._damage.count():
+        names = ", ".join(path.name for path in list(run._damage.records)[:5])
+        found.append(f"{damaged} records are damaged on disk, in {names}; these figures lack them")
+    return found

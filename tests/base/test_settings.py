@@ -1,0 +1,157 @@
+import os
+import sys
+
+import pytest
+
+from otel_rollout import configure
+from otel_rollout._base.launch import new_launch
+from otel_rollout._base.settings import read_settings
+from tests.support.workspace import notices
+
+ONE_ROLLOUT = "with rollout_trace_attr(1, 2, 3): pass"
+
+
+@pytest.mark.parametrize(
+    ("name", "typed", "setting", "value"),
+    [
+        ("OTEL_TRACES_EXPORTER", " MLflow, otlp,", "exporters", ("mlflow", "otlp")),
+        ("OTEL_TRACES_EXPORTER", "['otlp'; 'OTLP' weave]", "exporters", ("otlp", "weave")),
+        ("OTEL_EXPORTER_OTLP_ENDPOINT", "http://localhost:4318", "exporters", ("otlp",)),
+        ("OTEL_ROLLOUT_CAPTURE_CONTENT", " FALSE ", "capture_content", False),
+        ("OTEL_ROLLOUT_TOKEN2TEXT", "0", "token2text", False),
+        ("OTEL_ROLLOUT_EXPORT_RATIO", "25 %", "export_ratio", 0.25),
+        ("OTEL_ROLLOUT_EXIT_TIMEOUT", "2m", "exit_timeout_s", 120),
+        ("OTEL_ROLLOUT_MAX_DISK", "1.5 gb", "max_disk_bytes", 1_500_000_000),
+        ("OTEL_ROLLOUT_MAX_PAYLOAD", "16MiB", "max_payload_bytes", 16 << 20),
+    ],
+)
+def test_variables_as_people_type_them(monkeypatch, name, typed, setting, value):
+    monkeypatch.setenv(name, typed)
+    assert getattr(read_settings(complain=pytest.fail), setting) == value
+
+
+@pytest.mark.parametrize(
+    ("name", "typed"),
+    [
+        ("EXPORT_RATIO", "0,5"),
+        ("EXPORT_RATIO", "25"),
+        ("MAX_DISK", "lots"),
+        ("RUN_ID", "../up"),
+        ("TOKEN2TEXT", "maybe"),
+    ],
+)
+def test_a_wrong_variable_is_told_once_and_ignored(monkeypatch, capsys, name, typed):
+    defaults = read_settings()
+    monkeypatch.setenv(f"OTEL_ROLLOUT_{name}", typed)
+    assert read_settings() == read_settings() == defaults
+    (line,) = capsys.readouterr().err.splitlines()
+    assert f"OTEL_ROLLOUT_{name}={typed!r} is not valid and is ignored: use " in line
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"exporters": ["mlfow"]},
+        {"exporters": [3]},
+        {"export_ratio": 2},
+        {"tokenizer": "gpt2"},
+        {"mask": ["a"]},
+        {"run_id": "a/b"},
+    ],
+)
+def test_a_wrong_argument_raises_and_changes_nothing(arguments):
+    before = dict(os.environ)
+    with pytest.raises((ValueError, TypeError), match=next(iter(arguments)).rstrip("s")):
+        configure(**arguments)
+    assert dict(os.environ) == before
+
+
+def test_slurm_and_torchrun_give_all_ranks_one_run(monkeypatch):
+    def run_id(**variables):
+        for name, value in variables.items():
+            monkeypatch.setenv(name, value)
+        return new_launch(read_settings()).run_id
+
+    assert run_id() != run_id()
+    first = run_id(TORCHELASTIC_RUN_ID="none", TORCHELASTIC_ERROR_FILE="/t/a/attempt_0/0/error.json")
+    assert first == run_id(TORCHELASTIC_ERROR_FILE="/t/a/attempt_0/1/error.json")
+    assert first != run_id(TORCHELASTIC_ERROR_FILE="/t/b/attempt_0/1/error.json")
+    assert run_id(SLURM_JOB_ID="7", SLURM_STEP_ID="0", SLURM_RESTART_COUNT="2") == "slurm-7.0-r2"
+
+
+def test_runs_are_not_kept_where_ray_evicts_them(monkeypatch, tmp_path, capsys):
+    (tmp_path / "runtime_resources/x").mkdir(parents=True)
+    monkeypatch.chdir(tmp_path / "runtime_resources/x")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert new_launch(read_settings()).directory == str(tmp_path / "rollout_traces")
+    assert "Ray evicts" in capsys.readouterr().err
+
+
+def test_one_line_says_what_is_recorded_in_a_private_directory(work, receiver):
+    result = work.python(ONE_ROLLOUT, OTEL_EXPORTER_OTLP_ENDPOINT=receiver.url + "/", OTEL_SERVICE_NAME="rl")
+    assert result.stderr == (
+        f"otel_rollout: recording spans with inputs and outputs in {work.host.run.path}, sending to otlp ({receiver.url})\n"
+    )
+    assert (work.traces.stat().st_mode & 0o777, (work.traces / ".gitignore").read_text()) == (0o700, "*\n")
+    (span,) = receiver.spans
+    assert (span.resource["service.name"], span.resource["rollout.run_id"]) == ("rl", work.host.run.run_id)
+    assert span.attributes["experiment_name"] == "rl"
+
+
+def test_an_unknown_exporter_or_a_missing_extra_leaves_the_others_running(work, receiver):
+    result = work.python(
+        f"sys.modules['weave'] = None\n{ONE_ROLLOUT}\nprint(flush())", OTEL_TRACES_EXPORTER="mlfow, Weave, otlp"
+    )
+    unknown, missing = notices(result.stderr)
+    assert "unknown exporter 'mlfow': use console, mlflow" in unknown
+    assert "pip install weave" in missing
+    assert (len(receiver.spans), result.stdout) == (1, "False\n")
+
+
+def test_disabling_the_sdk_beats_everything(work, receiver):
+    result = work.python(f"configure(exporters=['otlp'])\n{ONE_ROLLOUT}", OTEL_SDK_DISABLED="True")
+    assert (result.stderr, receiver.spans, work.traces.exists()) == ("", [], False)
+
+
+def test_arguments_beat_variables_also_in_child_processes(work, receiver):
+    source = """
+        import subprocess
+        configure(experiment_name="code", capture_content=False)
+        subprocess.run([sys.executable, "-c", "from otel_rollout import *; rollout_trace_op(len)('abc')"], cwd="/")
+    """
+    work.python(source, OTEL_ROLLOUT_EXPERIMENT="variable")
+    assert [(span.attributes["experiment_name"], span.input) for span in receiver.spans] == [("code", None)]
+
+
+def test_configuring_again_goes_on_with_the_run(work):
+    work.python(f"configure()\nwith training_step(1):\n  configure(experiment_name='b')\n  {ONE_ROLLOUT}")
+    assert work.sql("SELECT kind, outcome, experiment_name FROM spans ORDER BY 1") == [
+        ("rollout", "ok", "b"),
+        ("step", "ok", "otel_rollout"),
+    ]
+
+
+def test_start_up_loads_next_to_nothing_and_names_no_run(work):
+    probe = "import sys, os; print(sorted(m for m in sys.modules if 'otel' in m or 'opentel' in m), 'OTEL_ROLLOUT_RUN_ID' in os.environ)"
+    assert work.call(sys.executable, "-c", probe).stdout == "[] False\n"
+    assert (
+        work.call(sys.executable, "-c", probe, OTEL_TRACES_EXPORTER="otlp").stdout
+        == "['otel_rollout', 'otel_rollout._boot'] False\n"
+    )
+
+
+def test_a_training_process_loads_no_backend(work, receiver):
+    heavy = "{'mlflow', 'weave', 'duckdb', 'grpc', 'click', 'rich', 'numpy', 'otel_rollout_exporters'}"
+    assert work.python(f"{ONE_ROLLOUT}\nprint(flush(), {heavy} & set(sys.modules))").stdout == "True set()\n"
+
+
+def test_the_sampler_variables_apply(work, receiver):
+    source = "for i in range(200):\n  with rollout_trace_attr(i) as r: rollout_trace_op(len)('')\n  annotate(r.ref, advantage=1)"
+    work.python(source, OTEL_TRACES_SAMPLER="parentbased_traceidratio", OTEL_TRACES_SAMPLER_ARG="0.5")
+    assert (
+        50
+        < len(receiver.of_kind("rollout"))
+        == len(receiver.of_kind("op"))
+        == len(receiver.of_kind("annotation"))
+        < 150
+    )

@@ -1,0 +1,101 @@
+import json
+import shutil
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from otel_rollout import rollout_trace_attr, rollout_trace_op, set_reward
+from otel_rollout._journal.v1 import parquet
+from otel_rollout._journal.v1 import writer
+from otel_rollout._journal.layout import RunDir
+from otel_rollout._journal.v1.raw import RawReader, close_open_spans
+from otel_rollout.analysis import RunError, open_run
+from otel_rollout.testing import capture_spans
+from tests.support.workspace import ROOT
+
+echo = rollout_trace_op(lambda value: value, name="echo")
+ODD = ["tab\there", 'quote"\\', "line\nbreak\r", "\x1e\0", "é😀", "", None, {"x": "y" * 300_000}]
+
+
+@pytest.fixture(scope="module")
+def journal():
+    with capture_spans() as captured:
+        for value in ODD[:-1]:
+            with rollout_trace_attr(1, 2, 3):
+                echo(value)
+        return captured._session.recording().host.raw_segments()[0].path.read_bytes()
+
+
+def read(folder, data):
+    (folder / "segment").write_bytes(data)
+    with RawReader(folder / "segment") as reader:
+        return {span.span_id: span for span in reader.spans()}
+
+
+def ended_in(data):
+    return {line[34:50].decode() for line in data.split(b"\n")[:-1] if line.startswith(b"\x1eE")}
+
+
+@given(st.data())
+def test_a_file_cut_at_any_byte_gives_every_span_that_ended_before_the_cut(journal, tmp_path_factory, data):
+    folder, cut = tmp_path_factory.getbasetemp(), data.draw(st.integers(0, len(journal)))
+    whole = read(folder, journal)
+    assert read(folder, journal[:cut]) == {span_id: whole[span_id] for span_id in ended_in(journal[:cut])}
+
+
+@given(st.data(), st.booleans())
+def test_a_torn_record_costs_only_itself(journal, tmp_path_factory, data, zeroed):
+    lines = journal.splitlines(keepends=True)
+    torn = data.draw(st.integers(1, len(lines) - 1))
+    span_id, kept = lines[torn][34:50].decode(), data.draw(st.integers(0, len(lines[torn]) - 2))
+    lines[torn] = lines[torn][:kept] + (b"\0" * 9 + b"\n" if zeroed else b"")
+    assert set(read(tmp_path_factory.getbasetemp(), b"".join(lines))) == ended_in(journal) - {span_id}
+
+
+def test_a_real_end_wins_over_an_interruption(journal, tmp_path):
+    *lines, last = journal.splitlines(keepends=True)
+    path = tmp_path / "segment"
+    path.write_bytes(b"".join(lines))
+    assert close_open_spans(path, tmp_path / "no writer", seal=False) == 1
+    assert [span.outcome for span in read(tmp_path, path.read_bytes()).values()].count("interrupted") == 1
+    assert {span.outcome for span in read(tmp_path, path.read_bytes() + last).values()} == {"ok"}
+
+
+def test_segments_rotate_keep_rollouts_whole_and_compact_without_loss(captured, monkeypatch):
+    monkeypatch.setattr(writer, "SEGMENT_BYTES", 3000)
+    for value in [*ODD, *ODD]:
+        with rollout_trace_attr(1, 2, 3, name="odd\tname\n"):
+            echo(value), echo(value), set_reward(float("nan"), {"a": 1})
+    host = captured._session.recording().host
+    *closed, _ = host.raw_segments()
+    assert len(closed) > 4
+    for segment in closed:
+        with RawReader(segment.path) as reader:
+            before = sorted(reader.spans(), key=lambda span: span.position)
+        assert reader.sealed
+        assert len(before) == 3 * len({span.trace_id for span in before})
+        parquet.compact(host, segment)
+        assert repr(parquet.read_from(host.segment(segment.name), 0, 1 << 30)) == repr(before)
+
+
+def test_a_stored_run_of_format_1_opens_whole():
+    with open_run(ROOT / "tests/fixtures/format-1") as run:
+        rows = run.sql("SELECT step, sample_index, reward, advantage, outcome FROM rollouts ORDER BY start_ns")
+        (first,) = run.sql("SELECT trace_id FROM rollouts ORDER BY start_ns LIMIT 1")
+        assert run.trace(first["trace_id"]).transcript[-1] == {"role": "assistant", "content": "w3"}
+        assert run.sql("SELECT count(*) AS n FROM spans") == [{"n": 13}]
+    assert [tuple(row.values()) for row in rows] == [
+        (1, 0, 1.0, 0.5, "ok"),
+        (1, 1, None, None, "interrupted"),
+        (2, 0, 1.0, 0.5, "ok"),
+        (2, 1, None, None, "unknown"),
+    ]
+
+
+def test_a_newer_format_is_refused(tmp_path):
+    shutil.copytree(ROOT / "tests/fixtures/format-1", tmp_path / "runs")
+    run = RunDir(tmp_path / "runs/stored")
+    run.manifest.write_text(json.dumps({"format": 2}))
+    with pytest.raises(RunError, match=r"format version 2.*upgrade"):
+        open_run(tmp_path / "runs")
