@@ -28,6 +28,7 @@ lint: .venv/dev.stamp
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 bench: .venv/dev.stamp .venv-frameworks/stamp .venv-logfire/stamp
 	$(OFFLINE) $(BIN)/python -m benchmarks

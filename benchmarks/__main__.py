@@ -118,8 +118,8 @@ def mlflow():
     import requests
 
     from otel_rollout._delivery.destinations import Destination
-    from otel_rollout._shipper.sender import Lane
-    from otel_rollout._delivery.progress import Ledger
+    from otel_rollout._delivery.progress import Progress
+    from otel_rollout._shipper.sender import Sender
     from otel_rollout_exporters.mlflow._server import Server
 
     def recorded():
@@ -137,7 +137,7 @@ def mlflow():
         Server(url).find_or_create_experiment("otel_rollout")
         destination, rounds, real_send = Destination("mlflow", {"MLFLOW_TRACKING_URI": url}), [], requests.Session.send
         for _ in range(ROUNDS):
-            ours = seconds(Lane(Ledger(recorded(), destination), print, check_json=False).drain)
+            ours = seconds(Sender(Progress(recorded(), destination), print, check_json=False).drain)
             ready = []
 
             def hold_back(session, request, ready=ready, **options):
@@ -149,7 +149,7 @@ def mlflow():
                 return response
 
             requests.Session.send = hold_back
-            Lane(Ledger(recorded(), destination), print, check_json=False).drain()
+            Sender(Progress(recorded(), destination), print, check_json=False).drain()
             requests.Session.send = real_send
             session, took = requests.Session(), {"traces": 0, "assessments": 0}
             for request in ready:

@@ -1,7 +1,7 @@
 """OpenTelemetry tracing for RL and LLM training."""
 
-# Python's start-up imports this package through a .pth file, so even `typing` is too dear here:
-# the names below load on first use.
+# Python's start-up imports this package through a .pth file, and importing `typing` would slow every start-up.
+# So the names below load on first use.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from otel_rollout._api import (

@@ -8,7 +8,7 @@ FRAMEWORKS = ("finetrainers", "qianfan", "ray", "sglang", "trl", "verl", "vllm")
 
 
 class _ImportWatcher:
-    """A finder that finds nothing: it only notices names on their way in."""
+    """An import hook that reports a watched package and lets the import go on."""
 
     def __init__(self) -> None:
         self.packages: set[str] = set()
@@ -21,7 +21,7 @@ class _ImportWatcher:
             with guarded:
                 from otel_rollout._hooks import loader
 
-                loader.on_import(name)
+                loader.on_import(name, watch)
 
 
 _watcher = _ImportWatcher()

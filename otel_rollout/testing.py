@@ -22,11 +22,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from otel_rollout._runtime import lifecycle
 from otel_rollout._base.guard import internal_errors
-from otel_rollout._journal.v1.raw import RawReader
-from otel_rollout._journal.v1.lines import SpanRecord
-from otel_rollout._runtime.session import Session, Setup
+from otel_rollout._journal.reader import all_spans
+from otel_rollout._journal.span_record import SpanRecord
+from otel_rollout._runtime import lifecycle
+from otel_rollout._runtime.session import Options, Session
 
 __all__ = ["Capture", "CapturedSpan", "capture_spans"]
 
@@ -74,17 +74,8 @@ class Capture:
         """In the order they started."""
         if self._final is not None:
             return self._final
-        self._session.decoder.drain(time.monotonic() + 30)
-        host = self._session.recording().host
-        found: list[SpanRecord] = []
-        for segment in host.segments():
-            if segment.compacted:
-                from otel_rollout._journal.v1 import parquet
-
-                found += parquet.read_from(segment, 0, max_bytes=2**62)
-            else:
-                with RawReader(segment.path) as reader:
-                    found += reader.spans(include_open=True)
+        self._session.recorder.decoder.drain(time.monotonic() + 30)
+        found = list(all_spans(self._session.writer().host))
         found.sort(key=lambda span: span.attributes.get("rollout.annotated_ns", span.start_ns))
         return [_captured(span) for span in found]
 
@@ -131,7 +122,7 @@ def capture_spans(*, tokenizer: Any = None, **settings: Any) -> Iterator[Capture
     mask = settings.pop("mask", None)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as directory:
         arguments = {**settings, "exporters": "none", "directory": directory, "run_id": "captured"}
-        lifecycle.switch_on(Setup(arguments, tokenizer=tokenizer, mask=mask, ships=False))
+        lifecycle.switch_on(Options(arguments, tokenizer=tokenizer, mask=mask, ships=False))
         if (session := lifecycle.session()) is None:
             raise RuntimeError("OTEL_SDK_DISABLED is true, so no span can be captured")
         capture = Capture(session)

@@ -3,9 +3,8 @@ import os
 import pytest
 from hypothesis import settings
 
-from otel_rollout import RolloutTraceConfig
-from otel_rollout._base import guard
-from otel_rollout import shutdown
+from otel_rollout import RolloutTraceConfig, shutdown
+from otel_rollout._base import guard, log
 from otel_rollout.testing import capture_spans
 from tests.support.receiver import Receiver
 from tests.support.workspace import Workspace
@@ -33,7 +32,7 @@ def no_internal_errors():
     forget_settings()
     errors = dict(guard.internal_errors)
     guard.internal_errors.clear()
-    guard._told.clear()
+    log.told_topics.clear()
     assert not errors
 
 

@@ -14,9 +14,7 @@ from urllib.parse import unquote, urlsplit
 from google.protobuf.message import DecodeError
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 
-from otel_rollout._journal.v1.lines import SpanRecord
-from otel_rollout._base.settings import variable
-from otel_rollout._export.backend import Backend, Refused, Rejected, TooLarge, Unavailable
+from otel_rollout._export import Backend, Refused, Rejected, SpanRecord, TooLarge, Unavailable, variable
 from otel_rollout_exporters._shared.http import Http
 from otel_rollout_exporters._shared.protobuf import encode_requests
 
@@ -49,14 +47,14 @@ class OtlpSpanExporter(Backend):
     def _choice(self, name: str, valid: Sequence[str], default: str) -> str:
         value = _option(name).lower()
         if value and value not in valid:
-            self._tell(f"{_PREFIX}{name}={value!r} is not valid, so {default} is used: use {' or '.join(valid)}")
+            self.tell(f"{_PREFIX}{name}={value!r} is not valid, so {default} is used: use {' or '.join(valid)}")
         return value if value in valid else default
 
     def _timeout_s(self) -> float:
         try:
             number = float(_option("TIMEOUT") or 10)
         except ValueError:
-            self._tell(f"{_PREFIX}TIMEOUT is not valid, so 10 s is used: use milliseconds, such as 10000")
+            self.tell(f"{_PREFIX}TIMEOUT is not valid, so 10 s is used: use milliseconds, such as 10000")
             return 10
         # The specification says milliseconds; Python's SDK reads seconds, and its users write 10 or 30.
         return 3600 if number <= 0 else number if number < 100 else number / 1000
@@ -70,7 +68,7 @@ class OtlpSpanExporter(Backend):
             secure = is_grpc and _option("INSECURE").lower() != "true"
             endpoint = f"{'https' if secure else 'http'}://{endpoint}"
         if urlsplit(endpoint).hostname in ("localhost", "127.0.0.1") and endpoint.endswith((":4317", ":4318")):
-            self._link_template = "http://localhost:16686/trace/{trace_id}"  # if it is the compose file's Jaeger
+            self.link_template = "http://localhost:16686/trace/{trace_id}"  # if it is the compose file's Jaeger
         compression = self._choice("COMPRESSION", list(_COMPRESSORS), "none")
         if is_grpc:
             return _grpc_sender(endpoint, compression, self._timeout_s())
@@ -86,10 +84,10 @@ class OtlpSpanExporter(Backend):
             return Rejected(partial.rejected_spans, partial.error_message[:300] or "no reason given")
         return Rejected()
 
-    def _send(self, spans: Sequence[SpanRecord]) -> Rejected:
+    def send(self, spans: Sequence[SpanRecord]) -> Rejected:
         return sum(map(self._request, encode_requests(spans)), Rejected())
 
-    def _check(self) -> None:
+    def check(self) -> None:
         try:
             self._request(b"\x0a\x00")  # one resource with no span
         except Refused as error:

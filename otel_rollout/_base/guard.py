@@ -1,46 +1,14 @@
-"""The one guard around our own code, and the one way to tell the user something."""
+"""The guard around our own code, which keeps our errors from reaching training."""
 
 import os
-import re
-import sys
 import traceback
-import zlib
 from collections import Counter
 from types import TracebackType
 
-from otel_rollout._base.interruptions import ignoring, is_interruption, reraise_interruption
-
-TOLD_VARIABLE = "_OTEL_ROLLOUT_TOLD"
+from otel_rollout._base.interruptions import is_interruption, reraise_interruption
+from otel_rollout._base.log import DEBUG_VARIABLE, is_debugging, warn_once
 
 internal_errors: Counter[str] = Counter()
-_told: set[str] = set()
-_CONTROL_CHARACTERS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
-
-
-def printable(text: str) -> str:
-    """Spell out the characters that a terminal would obey instead of showing."""
-    return _CONTROL_CHARACTERS.sub(lambda match: ascii(match.group())[1:-1], text)
-
-
-def say(message: str) -> None:
-    with ignoring(Exception):  # stderr may be closed or missing
-        sys.stderr.write(f"otel_rollout: {printable(' '.join(message.splitlines()))}\n")
-        sys.stderr.flush()
-
-
-def warn_once(topic: str, message: str) -> None:
-    if topic not in _told:
-        _told.add(topic)
-        say(message)
-
-
-def warn_once_per_job(message: str) -> None:
-    """For faults of the set-up, which each child process and Ray worker would find again."""
-    told = os.environ.get(TOLD_VARIABLE, "")
-    mark = f"{zlib.crc32(ascii(message).encode()):08x},"
-    if mark not in told:
-        os.environ[TOLD_VARIABLE] = told + mark
-        say(message)
 
 
 class _Guard:
@@ -59,7 +27,8 @@ class _Guard:
             *_, (frame, line) = traceback.walk_tb(trace)
             place = f"{type(error).__name__} at {os.path.basename(frame.f_code.co_filename)}:{line}"
             internal_errors[place] += 1
-            warn_once(place, f"internal error, training is not affected: {place}: {str(error)[:300]}")
+            hint = "" if is_debugging() else f" ({DEBUG_VARIABLE}=true shows the traceback)"
+            warn_once(place, f"internal error, training is not affected: {place}: {str(error)[:300]}{hint}")
         except RecursionError:
             internal_errors["unreported"] += 1
         except Exception as again:

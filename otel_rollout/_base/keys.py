@@ -1,4 +1,7 @@
-"""Attribute keys, each declared once. None is a dotted prefix of another: backends that nest keys refuse that."""
+"""Attribute keys, each declared once.
+
+No key may be a dotted prefix of another key, because backends that nest keys refuse that.
+"""
 
 SAMPLE_INDEX = "sample_index"
 STEP = "step"

@@ -8,12 +8,14 @@ import socket
 import sys
 import threading
 import time
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from otel_rollout._base.guard import warn_once_per_job
+from otel_rollout._base.backends import BACKEND_VARIABLE_PREFIXES
 from otel_rollout._base.interruptions import ignoring
+from otel_rollout._base.log import warn_once_per_job
 from otel_rollout._base.settings import VARIABLES, Settings, parse_run_id, variable
 
 LAUNCHER_VARIABLE = "_OTEL_ROLLOUT_LAUNCHER"
@@ -24,8 +26,8 @@ DEFAULT_DIRECTORY = "rollout_traces"
 JOB_DIGITS, COMMAND_DIGITS = 8, 14
 # The variables that can change where a shipper sends, as whom, or what it keeps.
 _SHIPPER_VARIABLES = re.compile(
-    r"(OTEL_(EXPORTER|ATTRIBUTE|SPAN_ATTRIBUTE|PYTHON_EXPORTER)|MLFLOW|WANDB|WEAVE|WF|DATABRICKS|AWS|AZURE)_.*"
-    r"|OTEL_ROLLOUT_(MAX|MIN_FREE)_DISK|HOME|NETRC|.*(KEY|TOKEN|SECRET|PASSWORD|CREDENTIALS|PROXY|CA_BUNDLE)",
+    rf"({'|'.join(BACKEND_VARIABLE_PREFIXES)}).*|OTEL_ROLLOUT_(MAX|MIN_FREE)_DISK|HOME|NETRC"
+    r"|.*(KEY|TOKEN|SECRET|PASSWORD|CREDENTIALS|PROXY|CA_BUNDLE)",
     re.IGNORECASE,
 )
 
@@ -60,7 +62,8 @@ class Launch:
     cwd: str
     host: str
     pid: int
-    default_mlflow_uri: str
+    # Values for the backends' address variables that the user has not set.
+    default_addresses: dict[str, str]
     # Tells this job from an earlier one with the same run id.
     job: str = field(default_factory=lambda: os.urandom(4).hex())
     # Set by the first traced process. Under `otel-rollout run` each command of a script gets one of its own.
@@ -76,7 +79,7 @@ class Launch:
         return self.pid == os.getpid() and self.host == host_name()
 
     def variables(self) -> dict[str, str]:
-        # The id has its own variable, because the first release refuses a key that it does not know.
+        # The id has its own variable, because `otel-rollout run` leaves it to each command.
         details = {name: value for name, value in asdict(self).items() if name != "id"}
         return {
             VARIABLES["run_id"]: self.run_id,
@@ -119,7 +122,7 @@ def inherited_launch(settings: Settings) -> Launch | None:
     return None
 
 
-def new_launch(settings: Settings, default_mlflow_uri: str | None = None, quietly: bool = False) -> Launch:
+def new_launch(settings: Settings, default_addresses: Mapping[str, str] | None = None, quietly: bool = False) -> Launch:
     cwd = _working_directory()
     if cwd is None or "runtime_resources" in cwd.parts:
         cause = "Ray evicts this working directory" if cwd else "the working directory was deleted"
@@ -132,7 +135,7 @@ def new_launch(settings: Settings, default_mlflow_uri: str | None = None, quietl
         cwd=str(cwd),
         host=host_name(),
         pid=os.getpid(),
-        default_mlflow_uri=default_mlflow_uri or f"sqlite:///{cwd / 'mlflow.db'}",
+        default_addresses=dict(default_addresses or {}),
         job=_shared_or_random(settings, JOB_DIGITS),
     )
 
@@ -153,28 +156,28 @@ def _launch_id(launch: Launch, settings: Settings) -> str:
     return command + _digest(sorted(set(settings.exporters) - {"none", "console"}), 4)
 
 
-def claim_launch(settings: Settings, default_mlflow_uri: str | None = None) -> Launch:
+def claim_launch(settings: Settings, default_addresses: Mapping[str, str] | None = None) -> Launch:
     """Settle which run this is, and hand it down to the processes that this one will start.
 
     It also runs just before a fork, while other libraries hold their locks, so it must stay this small.
     """
     with _claiming:
-        launch = inherited_launch(settings) or new_launch(settings, default_mlflow_uri)
+        launch = inherited_launch(settings) or new_launch(settings, default_addresses)
         # A host's own OTEL_ROLLOUT_DIR beats the launcher's.
         directory = str(Path(launch.cwd, settings.directory or launch.directory))
         launch = replace(launch, directory=directory, id=_launch_id(launch, settings))
-        hand_down(launch.variables())
+        export_env(launch.variables())
         return launch
 
 
-def hand_down(variables: dict[str, str]) -> None:
+def export_env(variables: dict[str, str]) -> None:
     for name, value in variables.items():
         if os.environ.get(name) != value:
             _replaced.setdefault(name, os.environ.get(name))
             os.environ[name] = value
 
 
-def take_back() -> None:
+def restore_env() -> None:
     """Restore the variables, so that the next run is a new one."""
     while _replaced:
         name, value = _replaced.popitem()

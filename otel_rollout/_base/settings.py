@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from otel_rollout._base.guard import warn_once_per_job
 from otel_rollout._base.interruptions import reraise_interruption
+from otel_rollout._base.log import DEBUG_VARIABLE, TRUE_WORDS, warn_once_per_job
 
 OTLP_ENDPOINT_VARIABLES = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
 SWITCH_VARIABLES = ("OTEL_TRACES_EXPORTER", "OTEL_ROLLOUT_DIR", *OTLP_ENDPOINT_VARIABLES)
@@ -37,7 +37,7 @@ def parse_run_id(text: str) -> str:
 
 
 def _boolean(text: str) -> bool:
-    if text.lower() in ("true", "1", "yes", "on"):
+    if text.lower() in TRUE_WORDS:
         return True
     if text.lower() in ("false", "0", "no", "off"):
         return False
@@ -94,13 +94,14 @@ class Settings:
     max_disk_bytes: int = _setting("OTEL_ROLLOUT_MAX_DISK", _size, 50 * 10**9)
     min_free_disk_bytes: int = _setting("OTEL_ROLLOUT_MIN_FREE_DISK", _size, 2 * 10**9)
     global_provider: bool = _setting("OTEL_ROLLOUT_GLOBAL_PROVIDER", _boolean, False)
+    debug: bool = _setting(DEBUG_VARIABLE, _boolean, False)
     disabled_integrations: tuple[str, ...] = _setting("OTEL_PYTHON_DISABLED_INSTRUMENTATIONS", parse_names, ())
 
 
 VARIABLES: dict[str, str] = {setting.name: setting.metadata["variable"] for setting in fields(Settings)}
 
 
-def as_text(value: object) -> str:
+def as_variable(value: object) -> str:
     """A value as its variable would spell it."""
     if isinstance(value, list | tuple | set | frozenset):
         return ",".join(map(str, value)) or "none"
@@ -118,7 +119,7 @@ def read_settings(
     for setting in fields(Settings):
         name, parse = setting.metadata["variable"], setting.metadata["parse"]
         given = setting.name in arguments
-        text = as_text(arguments[setting.name]) if given else variable(name)
+        text = as_variable(arguments[setting.name]) if given else variable(name)
         try:
             if text:
                 values[setting.name] = parse(text)

@@ -1,1 +1,1 @@
-"""What training, the shipper and the commands share about delivery: where to send, how far it got, and waiting for it."""
+"""What training, the shipper and the commands share about delivery: where to send, and how far it has got."""

@@ -1,59 +1,39 @@
 """A destination is an exporter and the place it points at. Each has its own record of what was delivered."""
 
 import hashlib
-import importlib
 import importlib.metadata
 import importlib.util
 import json
 import os
-import re
-import threading
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
+from typing import Any
 
+from otel_rollout._base.backends import BACKENDS, backend_info
 from otel_rollout._base.launch import Launch
+from otel_rollout._base.settings import variable
+from otel_rollout._base.stored import known_fields
 from otel_rollout._journal.files import names_in, read_json, write_json_if_first
 from otel_rollout._journal.layout import LaunchDir
-from otel_rollout._payload.secrets import MASK, without_url_credentials
-from otel_rollout._base.settings import OTLP_ENDPOINT_VARIABLES, variable
-from otel_rollout._export.backend import Backend, ThirdParty
+from otel_rollout._payload.secrets import without_url_credentials
 
-_ENTRY_POINT_GROUP = "opentelemetry_traces_exporter"
-_BUILT_IN = {"otlp": "OtlpSpanExporter", "mlflow": "MlflowSpanExporter", "weave": "WeaveSpanExporter"}
+ENTRY_POINT_GROUP = "opentelemetry_traces_exporter"
 NOT_SHIPPED = ("none", "console")
-MLFLOW_URI = "MLFLOW_TRACKING_URI"
-ADDRESS_VARIABLES = {
-    "otlp": (*OTLP_ENDPOINT_VARIABLES, "OTEL_EXPORTER_OTLP_PROTOCOL", "OTEL_EXPORTER_OTLP_TRACES_PROTOCOL"),
-    "mlflow": (MLFLOW_URI, "MLFLOW_EXPERIMENT_NAME", "MLFLOW_EXPERIMENT_ID", "MLFLOW_WORKSPACE"),
-    "weave": ("WANDB_BASE_URL", "WF_TRACE_SERVER_URL", "WANDB_ENTITY", "WANDB_PROJECT"),
-}
-
-_building = threading.Lock()
 
 
 def address_variables(name: str) -> tuple[str, ...]:
-    return ADDRESS_VARIABLES.get(name, (f"OTEL_EXPORTER_{name.partition('_')[0].upper()}_ENDPOINT",))
+    return backend_info(name).address_variables
 
 
 def problem_with(name: str, address: Mapping[str, str] = os.environ) -> str | None:
     """Why this exporter cannot run here, and the fix. Imports no backend."""
-    if name not in (*_BUILT_IN, *NOT_SHIPPED):
-        installed = importlib.metadata.entry_points(group=_ENTRY_POINT_GROUP).names
+    if name not in (*BACKENDS, *NOT_SHIPPED):
+        installed = importlib.metadata.entry_points(group=ENTRY_POINT_GROUP).names
         if name not in installed:
-            return f"unknown exporter {name!r}: use {', '.join(sorted({*_BUILT_IN, *NOT_SHIPPED, *installed}))}"
-    needs_package = name == "weave" or (
-        name == "mlflow" and not address.get(MLFLOW_URI, "").strip().lower().startswith("http")
-    )
-    if needs_package and importlib.util.find_spec(name) is None:
+            return f"unknown exporter {name!r}: use {', '.join(sorted({*BACKENDS, *NOT_SHIPPED, *installed}))}"
+    if backend_info(name).needs_package(address) and importlib.util.find_spec(name) is None:
         return f"the {name} exporter needs the {name} package: pip install {name}, or install the [{name}] extra"
     return None
-
-
-def absolute_mlflow_uri(launch: Launch) -> str:
-    uri = variable(MLFLOW_URI) or launch.default_mlflow_uri
-    if match := re.fullmatch(r"sqlite:///([^/].*)", uri):
-        return "sqlite:///" + os.path.normpath(os.path.join(launch.cwd, os.path.expanduser(match[1])))
-    return uri
 
 
 @dataclass(frozen=True)
@@ -65,9 +45,8 @@ class Destination:
 
     @classmethod
     def from_environment(cls, name: str, launch: Launch, ratio: float = 1.0) -> "Destination":
-        address = {key: variable(key) for key in address_variables(name) if variable(key)}
-        if name == "mlflow":
-            address[MLFLOW_URI] = absolute_mlflow_uri(launch)
+        given = {key: variable(key) or launch.default_addresses.get(key) for key in address_variables(name)}
+        address = backend_info(name).resolve_address({key: value for key, value in given.items() if value}, launch.cwd)
         return cls(name, {key: without_url_credentials(value).rstrip("/") for key, value in address.items()}, ratio)
 
     @property
@@ -80,36 +59,18 @@ class Destination:
     def register(self, launch: LaunchDir) -> None:
         """Ask for the launch's spans on this host to be delivered here.
 
-        Its first process wins: MLflow's client rewrites its variables in some processes and not in others.
+        Its first process wins, because a backend's client may rewrite its variables in only some processes.
         """
         write_json_if_first(launch.exporters / f"{self.name}.json", asdict(self))
 
-    def build(self, project: str) -> Backend:
-        """Exporters read the environment, so only the shipper and the command line may call this."""
-        with _building:
-            return self._build(project)
-
-    def _build(self, project: str) -> Backend:
-        for key in address_variables(self.name):
-            if key not in self.address:
-                os.environ.pop(key, None)
-            elif MASK not in self.address[key]:
-                os.environ[key] = self.address[key]
-            elif not variable(key):
-                raise LookupError(f"{key} holds credentials, so the run does not store it: set it again")
-        if self.name not in _BUILT_IN:
-            (entry_point, *_) = importlib.metadata.entry_points(group=_ENTRY_POINT_GROUP, name=self.name)
-            return ThirdParty(entry_point.load()())
-        exporter = getattr(importlib.import_module(f"otel_rollout_exporters.{self.name}"), _BUILT_IN[self.name])
-        backend: Backend = exporter()
-        backend._project = project
-        return backend
+    @classmethod
+    def from_stored(cls, stored: Mapping[str, Any]) -> "Destination | None":
+        return cls(**known_fields(cls, stored)) if {"name", "address"} <= set(stored) else None
 
 
 def registered_destinations(launch: LaunchDir) -> list[Destination]:
-    stored = (read_json(launch.exporters / name) for name in names_in(launch.exporters))
-    whole = [found for found in stored if {"name", "address", "ratio"} <= set(found)]
-    return [Destination(found["name"], found["address"], found["ratio"]) for found in whole]
+    stored = (Destination.from_stored(read_json(launch.exporters / name)) for name in names_in(launch.exporters))
+    return list(filter(None, stored))
 
 
 def launches_by_destination(launches: Iterable[LaunchDir]) -> list[tuple[Destination, set[str]]]:

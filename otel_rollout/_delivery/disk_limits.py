@@ -2,10 +2,10 @@
 
 import shutil
 
-from otel_rollout._journal.files import bytes_in, read_json
-from otel_rollout._journal.layout import HostDir
-from otel_rollout._journal.v1.writer import segment_bytes
 from otel_rollout._base.settings import Settings
+from otel_rollout._journal.files import bytes_in, read_json
+from otel_rollout._journal.formats import segment_bytes
+from otel_rollout._journal.layout import HostDir
 
 _SMALLEST_OVERSHOOT_BYTES = 5_000_000
 

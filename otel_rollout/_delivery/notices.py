@@ -6,8 +6,8 @@ import re
 import time
 from collections.abc import Collection
 
-from otel_rollout._base.guard import say
 from otel_rollout._base.interruptions import ignoring
+from otel_rollout._base.log import warn
 from otel_rollout._journal.files import names_in, read_json, write_json, write_json_if_first
 from otel_rollout._journal.layout import HostDir, ShipperDir
 from otel_rollout._payload.secrets import redact
@@ -40,7 +40,7 @@ def relay(host: HostDir, shipper_ids: Collection[str] = ()) -> None:
         if state == "new" and stem.partition("-")[2] in ("", *shipper_ids):
             with ignoring(OSError):  # another process was first
                 told = (host.notices / name).replace(host.notices / f"{stem}.told")
-                say(read_json(told).get("message", ""))
+                warn(read_json(told).get("message", ""))
 
 
 def all_notices(host: HostDir) -> list[str]:

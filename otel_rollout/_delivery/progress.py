@@ -1,13 +1,14 @@
 """What one destination has been sent from one host: a cursor for each segment, and the last error."""
 
 import time
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from otel_rollout._base.stored import known_fields
+from otel_rollout._delivery.destinations import Destination, launches_by_destination
 from otel_rollout._journal.files import FileLock, names_in, read_json, write_json
 from otel_rollout._journal.layout import HostDir, launch_id_of
-from otel_rollout._delivery.destinations import Destination, launches_by_destination
 
 
 @dataclass
@@ -17,7 +18,7 @@ class Cursor:
     # Spans before this position were sent, rejected, or left out by the ratio.
     next: int = 0
     # Positions sent out of turn, or in spite of the ratio.
-    extra: list[int] = field(default_factory=list)
+    sent_out_of_order: list[int] = field(default_factory=list)
     sent: int = 0
     rejected: int = 0
     # For each request with rejected spans: how many, and the positions of all that it held.
@@ -42,14 +43,14 @@ class Cursor:
         positions = [position for _, request in self.refusals for position in request]
         if sum(count for count, _ in self.refusals) < self.rejected:
             # The first release kept no positions, so the segment is sent again from its start.
-            self.next, self.extra, self.sent, self.postponed = 0, [], 0, []
+            self.next, self.sent_out_of_order, self.sent, self.postponed = 0, [], 0, []
         else:
             self.sent -= len(positions) - self.rejected
             self.postpone(positions)
         self.rejected, self.refusals = 0, []
 
 
-class Ledger:
+class Progress:
     """`launch_ids` are the launches whose spans go to the destination; None stands for all."""
 
     def __init__(self, host: HostDir, destination: Destination, launch_ids: set[str] | None = None) -> None:
@@ -70,7 +71,7 @@ class Ledger:
 
     def cursor(self, segment: str) -> Cursor:
         stored = {"ratio": self.destination.ratio, **read_json(self.cursor_file(segment))}
-        return Cursor(**{each.name: stored[each.name] for each in fields(Cursor) if each.name in stored})
+        return Cursor(**known_fields(Cursor, stored | {"sent_out_of_order": stored.get("extra", [])}))
 
     def cursor_file(self, segment: str) -> Path:
         return self.path / "cursors" / f"{segment}.json"
@@ -79,7 +80,9 @@ class Ledger:
         return self.launch_ids is None or launch_id_of(segment.rpartition("-")[0]) in self.launch_ids
 
     def save(self, segment: str, cursor: Cursor) -> None:
-        write_json(self.cursor_file(segment), vars(cursor))
+        stored = vars(cursor).copy()
+        stored["extra"] = stored.pop("sent_out_of_order")  # its name in format 1
+        write_json(self.cursor_file(segment), stored)
 
     def state(self) -> dict[str, Any]:
         return read_json(self._state)
@@ -99,16 +102,15 @@ class Ledger:
         }
 
 
-def all_ledgers(host: HostDir) -> list[Ledger]:
+def all_progress(host: HostDir) -> list[Progress]:
     """One for each destination that a launch named, or that `export` has sent to."""
-    ledgers: dict[str, Ledger] = {}
+    found: dict[str, Progress] = {}
     for destination, launch_ids in launches_by_destination(host.launches()):
-        known = ledgers.setdefault(destination.key, Ledger(host, destination, set()))
+        known = found.setdefault(destination.key, Progress(host, destination, set()))
         known.launch_ids = launch_ids | (known.launch_ids or set())
     for key in names_in(host.delivery):
         state = read_json(host.delivery / key / "state.json")
-        if stored := state.get("destination"):
-            launch_ids = {*state.get("launch_ids", ()), *((ledgers[key].launch_ids or ()) if key in ledgers else ())}
-            destination = Destination(stored["name"], stored["address"], stored["ratio"])
-            ledgers[key] = Ledger(host, destination, None if state.get("whole_run") else launch_ids or None)
-    return list(ledgers.values())
+        if stored := Destination.from_stored(state.get("destination", {})):
+            launch_ids = {*state.get("launch_ids", ()), *((found[key].launch_ids or ()) if key in found else ())}
+            found[key] = Progress(host, stored, None if state.get("whole_run") else launch_ids or None)
+    return list(found.values())

@@ -4,8 +4,8 @@ import hashlib
 from pathlib import Path
 
 from otel_rollout._base import keys
-from otel_rollout._journal.v1.lines import SpanRecord
-from otel_rollout._delivery.progress import Ledger
+from otel_rollout._delivery.progress import Progress
+from otel_rollout._journal.span_record import SpanRecord
 
 
 def is_picked(span: SpanRecord, ratio: float) -> bool:
@@ -38,17 +38,17 @@ class _TraceLog:
             self.ids |= new
 
 
-class FailedTraces:
-    """Left-out rollouts in which something failed. Their earlier spans are owed until a sweep has sent them."""
+class FailedRollouts:
+    """Spans skipped by sampling are sent later if their rollout fails. This keeps track of those rollouts."""
 
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
-        self.failed = _TraceLog(ledger.path / "failed")
-        self.swept = _TraceLog(ledger.path / "swept")
+    def __init__(self, progress: Progress) -> None:
+        self._progress = progress
+        self.failed = _TraceLog(progress.path / "failed")
+        self.backfilled = _TraceLog(progress.path / "swept")
 
-    def owed(self) -> set[str]:
-        if self._ledger.destination.ratio < 1:
-            key = self._ledger.destination.key
-            self.failed.refresh([host.delivery / key / "failed" for host in self._ledger.host.run.hosts()])
-            self.swept.refresh([self._ledger.path / "swept"])
-        return self.failed.ids - self.swept.ids
+    def pending_backfill(self) -> set[str]:
+        if self._progress.destination.ratio < 1:
+            key = self._progress.destination.key
+            self.failed.refresh([host.delivery / key / "failed" for host in self._progress.host.run.hosts()])
+            self.backfilled.refresh([self._progress.path / "swept"])
+        return self.failed.ids - self.backfilled.ids

@@ -6,9 +6,9 @@ import sys
 import time
 from collections import deque
 
-from otel_rollout._base.guard import warn_once
-from otel_rollout._base.launch import environment_id
 from otel_rollout._base.interruptions import ignoring, reraise_interruption
+from otel_rollout._base.launch import environment_id
+from otel_rollout._base.log import warn_once
 from otel_rollout._journal.files import FileLock, make_folder
 from otel_rollout._journal.layout import HostDir, LaunchDir, ShipperDir
 from otel_rollout._payload.secrets import redact

@@ -4,16 +4,16 @@ import contextlib
 import shlex
 import time
 
-from otel_rollout._base.guard import say
-from otel_rollout._journal.files import is_locked, read_json
-from otel_rollout._journal.layout import HostDir, LaunchDir
-from otel_rollout._journal.reader import SpanCounter
-from otel_rollout._journal.v1.writer import Writer
+from otel_rollout._base.log import inform, warn
 from otel_rollout._delivery import notices
 from otel_rollout._delivery.destinations import launches_by_destination
+from otel_rollout._delivery.progress import Progress
+from otel_rollout._delivery.sampling import FailedRollouts
 from otel_rollout._delivery.spawn import ShipperStarter
-from otel_rollout._delivery.progress import Ledger
-from otel_rollout._delivery.sampling import FailedTraces
+from otel_rollout._journal.files import is_locked, read_json
+from otel_rollout._journal.formats import Writer
+from otel_rollout._journal.layout import HostDir, LaunchDir
+from otel_rollout._journal.reader import SpanCounter
 
 _POLL_S = 0.1
 _CLOSING_WAIT_S = 10
@@ -27,20 +27,20 @@ _FLUSH_GRACE_S = 60
 class _Backlog:
     """What one destination has yet to get of the spans that are waited for."""
 
-    def __init__(self, ledger: Ledger, span_counts: dict[str, int]) -> None:
-        self.ledger = ledger
-        self.launches = [LaunchDir(ledger.host, launch_id) for launch_id in ledger.launch_ids or ()]
+    def __init__(self, progress: Progress, span_counts: dict[str, int]) -> None:
+        self.progress = progress
+        self.launches = [LaunchDir(progress.host, launch_id) for launch_id in progress.launch_ids or ()]
         self.untried = self.postponed = 0
         self._postponed_at = 0.0
         self._span_counts = span_counts
         self._done: dict[str, int] = {}
-        self._failed_traces = FailedTraces(ledger)
+        self._failed_rollouts = FailedRollouts(progress)
 
     def refresh(self) -> None:
-        untried, postponed = len(self._failed_traces.owed()), 0
+        untried, postponed = len(self._failed_rollouts.pending_backfill()), 0
         for segment, count in self._span_counts.items():
-            if self._done.get(segment) != count and self.ledger.covers(segment):
-                cursor = self.ledger.cursor(segment)
+            if self._done.get(segment) != count and self.progress.covers(segment):
+                cursor = self.progress.cursor(segment)
                 untried, postponed = untried + cursor.unsent(count), postponed + len(cursor.postponed)
                 if cursor.postponed:
                     self._postponed_at = max(self._postponed_at, cursor.postponed_at)
@@ -53,7 +53,7 @@ class _Backlog:
 
     def is_worth_waiting_at_exit(self) -> bool:
         shippers = filter(None, (launch.shipper() for launch in self.launches))
-        for health in (read_json(shipper.health_file(self.ledger.destination.key)) for shipper in shippers):
+        for health in (read_json(shipper.health_file(self.progress.destination.key)) for shipper in shippers):
             only_errors_left = self.postponed and not self.untried
             since = self._postponed_at if only_errors_left else health.get("failing_since")
             grace_s = _GRACE_S if health.get("has_worked") else _GRACE_IF_NEVER_WORKED_S
@@ -62,7 +62,7 @@ class _Backlog:
         return False
 
     def __str__(self) -> str:
-        return f"{self.untried + self.postponed} spans to {self.ledger.destination.name}"
+        return f"{self.untried + self.postponed} spans to {self.progress.destination.name}"
 
 
 class Delivery:
@@ -78,7 +78,7 @@ class Delivery:
         self._span_counts = self._counter.count()
         self._unclosed = [each for each in self._counter.unsealed if not is_locked(host.writer_file(each.writer))]
         self._backlogs = [
-            _Backlog(Ledger(host, destination, launch_ids), self._span_counts)
+            _Backlog(Progress(host, destination, launch_ids), self._span_counts)
             for destination, launch_ids in launches_by_destination(self._launches)
         ]
 
@@ -110,14 +110,14 @@ class Delivery:
         return [
             each
             for each in self._backlogs
-            if each.untried or each.postponed or any(each.ledger.covers(segment.name) for segment in self._unclosed)
+            if each.untried or each.postponed or any(each.progress.covers(segment.name) for segment in self._unclosed)
         ]
 
     def _moving(self) -> list[_Backlog]:
-        return [each for each in self._behind() if not (each.ledger.launch_ids or set()) <= self._without_shipper]
+        return [each for each in self._behind() if not (each.progress.launch_ids or set()) <= self._without_shipper]
 
     def _total(self, name: str) -> int:
-        return sum(backlog.ledger.totals(self._span_counts)[name] for backlog in self._backlogs)
+        return sum(backlog.progress.totals(self._span_counts)[name] for backlog in self._backlogs)
 
     def _relay_notices(self) -> None:
         notices.relay(self._host, [shipper.id for launch in self._launches if (shipper := launch.shipper())])
@@ -138,12 +138,12 @@ class Delivery:
                     break
                 if time.monotonic() > next_word:
                     next_word += 5
-                    say(f"sending: {', '.join(map(str, working))} (Ctrl-C stops the wait)")
+                    inform(f"sending: {', '.join(map(str, working))} (Ctrl-C stops the wait)")
                 self._pause()
         self._relay_notices()
         run = self._host.run
         command = shlex.join(["otel-rollout", "export", "--dir", str(run.path.parent), "--run", run.run_id])
         if behind := self._behind():
-            say(f"not delivered yet: {', '.join(map(str, behind))}. Send the rest with: {command}")
+            warn(f"not delivered yet: {', '.join(map(str, behind))}. Send the rest with: {command}")
         if rejected := self._total("rejected"):
-            say(f"backends rejected {rejected} spans, which stay in the run. Try them again with: {command}")
+            warn(f"backends rejected {rejected} spans, which stay in the run. Try them again with: {command}")

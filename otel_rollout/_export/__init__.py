@@ -1,1 +1,33 @@
-""""""
+"""Everything that an exporter may import from the core."""
+
+from otel_rollout._base import keys
+from otel_rollout._base.settings import variable
+from otel_rollout._export.backend import Backend
+from otel_rollout._export.errors import Refused, Rejected, TooLarge, Unavailable, describe
+from otel_rollout._export.retry import cut_to_fit
+from otel_rollout._export.sdk_spans import to_readable
+from otel_rollout._journal.files import FileLock
+from otel_rollout._journal.span_record import STATUS_OK, SpanRecord, storable
+from otel_rollout._payload.secrets import MASK, remember_credential, without_url_credentials
+from otel_rollout._payload.walk import non_finite_name
+
+__all__ = [
+    "MASK",
+    "STATUS_OK",
+    "Backend",
+    "FileLock",
+    "Refused",
+    "Rejected",
+    "SpanRecord",
+    "TooLarge",
+    "Unavailable",
+    "cut_to_fit",
+    "describe",
+    "keys",
+    "non_finite_name",
+    "remember_credential",
+    "storable",
+    "to_readable",
+    "variable",
+    "without_url_credentials",
+]

@@ -4,13 +4,15 @@ import functools
 import importlib.metadata
 import importlib.util
 import sys
+from collections.abc import Callable
 
-from otel_rollout import _boot
-from otel_rollout._base.guard import warn_once_per_job
 from otel_rollout._base.interruptions import reraise_interruption
+from otel_rollout._base.log import warn_once_per_job
 from otel_rollout._base.settings import read_settings
-from otel_rollout._hooks.patch import Integration
+from otel_rollout._hooks.integration import Integration
 
+# Asks for `on_import` to be called when one of these packages is imported.
+Watch = Callable[[tuple[str, ...]], None]
 _active = False
 
 
@@ -23,20 +25,20 @@ def is_disabled(name: str) -> bool:
     return bool({name, "*"} & set(read_settings().disabled_integrations))
 
 
-def activate(importing: str | None = None) -> None:
+def activate(watch: Watch, importing: str | None = None) -> None:
     """Apply the integrations whose packages are loaded, and watch for the others."""
     global _active
     if _active:
         return
     _active = True
-    _boot.watch(tuple(name for name in entry_points() if name not in sys.modules and name != importing))
+    watch(tuple(name for name in entry_points() if name not in sys.modules and name != importing))
     for name in entry_points():
         if name in sys.modules:
             _apply(name)
 
 
-def on_import(name: str) -> None:
-    activate(importing=name)
+def on_import(name: str, watch: Watch) -> None:
+    activate(watch, importing=name)
     if name in entry_points() and importlib.util.find_spec(name):
         _apply(name)
 

@@ -3,9 +3,9 @@
 import time
 from typing import NamedTuple
 
+from otel_rollout._journal.formats import compacted_format, open_raw
 from otel_rollout._journal.layout import Segment
-from otel_rollout._journal.v1.raw import RawReader
-from otel_rollout._journal.v1.lines import SpanRecord
+from otel_rollout._journal.span_record import SpanRecord
 
 BATCH_BYTES = 3 << 20
 BATCH_SPANS = 500
@@ -19,9 +19,9 @@ class Batch(NamedTuple):
     damaged: int = 0
 
 
-class RawTail:
+class RawBatches:
     def __init__(self, segment: Segment, check_json: bool) -> None:
-        self._reader = RawReader(segment.path, check_json)
+        self._reader = open_raw(segment, check_json)
         self._waiting: tuple[int, float] | None = None
         self._text_may_come_until = 0
         self.span_count = 0
@@ -65,7 +65,7 @@ class RawTail:
         self._reader.close()
 
 
-class CompactedTail:
+class CompactedBatches:
     sealed = True
 
     def __init__(self, segment: Segment) -> None:
@@ -77,10 +77,10 @@ class CompactedTail:
         """A compacted segment does not grow."""
 
     def batch(self, position: int) -> Batch:
-        from otel_rollout._journal.v1 import parquet
-
         self.forget_before(position)
-        self._ahead = self._ahead or parquet.read_from(self._segment, position, _READ_AHEAD_BYTES)
+        self._ahead = self._ahead or compacted_format(self._segment).read_from(
+            self._segment, position, _READ_AHEAD_BYTES
+        )
         spans: list[SpanRecord] = []
         size = 0
         for span in self._ahead[:BATCH_SPANS]:

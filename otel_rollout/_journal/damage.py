@@ -3,8 +3,8 @@
 import os
 from pathlib import Path
 
-from otel_rollout._base.guard import warn_once
 from otel_rollout._base.interruptions import ignoring
+from otel_rollout._base.log import warn_once
 from otel_rollout._journal.files import names_in, read_json, write_json
 from otel_rollout._journal.layout import HostDir, Segment
 

@@ -1,15 +1,16 @@
 """Small files and locks that several processes share."""
 
-import contextlib
 import fcntl
 import json
 import os
+import sys
 from pathlib import Path
 from typing import Any
 
-from otel_rollout._base.guard import warn_once
 from otel_rollout._base.interruptions import ignoring, reraise_interruption
+from otel_rollout._base.log import warn_once
 
+_NETWORK_FILE_SYSTEMS = ("nfs", "cifs", "smb", "lustre", "gpfs", "ceph", "beegfs", "weka", "fuse.")
 _held_locks: set["FileLock"] = set()
 
 
@@ -83,6 +84,15 @@ def make_folder(path: Path, mode: int = 0o777) -> bool:
     return False
 
 
+def network_file_system(path: Path) -> str | None:
+    if sys.platform != "linux":
+        return None
+    real = path.resolve()
+    mounts = [line.split()[1:3] for line in Path("/proc/mounts").read_text(errors="replace").splitlines()]
+    _, kind = max(((point, kind) for point, kind in mounts if real.is_relative_to(point)), key=lambda m: len(m[0]))
+    return kind if kind.startswith(_NETWORK_FILE_SYSTEMS) else None
+
+
 class FileLock:
     """An flock, which the kernel releases however its holder dies."""
 
@@ -126,18 +136,6 @@ def is_locked(path: Path) -> bool:
             return False
         return True
     return False
-
-
-def sqlite_file(uri: str) -> Path | None:
-    return Path(uri.removeprefix("sqlite:///").partition("?")[0]) if uri.startswith("sqlite:///") else None
-
-
-def sqlite_first_use(uri: str) -> contextlib.AbstractContextManager[None]:
-    """MLflow migrates a new file without a lock, and processes that open it together crash."""
-    if (file := sqlite_file(uri)) is None:
-        return contextlib.nullcontext()
-    file.parent.mkdir(parents=True, exist_ok=True)
-    return FileLock(file.with_name(file.name + ".lock"))
 
 
 def _drop_locks_in_child() -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from otel_rollout._base.launch import COMMAND_DIGITS, host_name
+from otel_rollout._base.log import warn_once
 from otel_rollout._journal.files import (
     bytes_in,
     is_locked,
@@ -19,7 +20,9 @@ from otel_rollout._journal.files import (
 
 FORMAT_VERSION = 1
 HEARTBEAT_STALE_S = 15
-_COMPACTED_NAME = re.compile(r"([^.]+)\.([0-9]+)\.parquet")
+# A segment's format is in its name. Format 1 has no mark, so that the first release reads it.
+_RAW_NAME = re.compile(r"(?P<name>[^.]+)(?:\.v(?P<format>[0-9]+))?\.log")
+_COMPACTED_NAME = re.compile(r"(?P<name>[^.]+)\.(?P<count>[0-9]+)(?:\.v(?P<format>[0-9]+))?\.parquet")
 
 
 class RunError(Exception):
@@ -34,6 +37,7 @@ class Segment:
     path: Path
     # How many spans ended in it; known once it is compacted.
     span_count: int | None = None
+    format: int = 1
 
     @property
     def compacted(self) -> bool:
@@ -46,6 +50,19 @@ class Segment:
     @property
     def launch_id(self) -> str:
         return launch_id_of(self.writer)
+
+
+def _segments_in(folder: Path, pattern: re.Pattern[str]) -> list[Segment]:
+    segments = []
+    for match in filter(None, map(pattern.fullmatch, names_in(folder))):
+        count, version = match.groupdict().get("count"), int(match["format"] or 1)
+        if 1 <= version <= FORMAT_VERSION:
+            segments.append(Segment(match["name"], folder / match[0], count and int(count), version))  # type: ignore[arg-type]
+        else:
+            warn_once(
+                f"format {folder}", f"{folder} has files of format {version}, which are left out: upgrade otel-rollout"
+            )
+    return segments
 
 
 def launch_id_of(writer: str) -> str:
@@ -116,11 +133,10 @@ class HostDir:
         return [LaunchDir(self, name) for name in ("", *names_in(self.path / "launches")) if name.startswith(prefix)]
 
     def raw_segments(self) -> list[Segment]:
-        return [Segment(name[:-4], self.journal / name) for name in names_in(self.journal) if name.endswith(".log")]
+        return _segments_in(self.journal, _RAW_NAME)
 
     def compacted_segments(self) -> list[Segment]:
-        matches = filter(None, map(_COMPACTED_NAME.fullmatch, names_in(self.compacted)))
-        return [Segment(match[1], self.compacted / match[0], int(match[2])) for match in matches]
+        return _segments_in(self.compacted, _COMPACTED_NAME)
 
     def segments(self) -> list[Segment]:
         # Raw first: a segment that is compacted meanwhile is then seen twice, never missed.
@@ -175,7 +191,7 @@ class RunDir:
 
     def check_format(self) -> None:
         version = read_json(self.manifest).get("format", FORMAT_VERSION)
-        if version != FORMAT_VERSION:
+        if version not in range(1, FORMAT_VERSION + 1):
             raise RunError(
                 f"run {self.run_id} has format version {version}, and this otel-rollout reads version "
                 f"{FORMAT_VERSION}: upgrade otel-rollout"

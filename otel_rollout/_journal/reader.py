@@ -4,22 +4,20 @@ from collections.abc import Callable, Iterator
 
 from otel_rollout._base.interruptions import ignoring
 from otel_rollout._journal.damage import Damage, DamagedSegment
+from otel_rollout._journal.formats import RawReader, compacted_format, open_raw
 from otel_rollout._journal.layout import HostDir, Segment
-from otel_rollout._journal.v1.raw import RawReader
-from otel_rollout._journal.v1.lines import SpanRecord
+from otel_rollout._journal.span_record import SpanRecord
 
 
 def read_traces(
     host: HostDir, segment: Segment, trace_ids: set[str], damage: Damage, include_open: bool = False
 ) -> list[SpanRecord]:
     if not segment.compacted:
-        with ignoring(FileNotFoundError), RawReader(segment.path) as reader:
+        with ignoring(FileNotFoundError), open_raw(segment) as reader:
             return list(reader.spans(trace_ids, include_open))
         segment = host.segment(segment.name)
-    from otel_rollout._journal.v1 import parquet
-
     try:
-        return parquet.read_traces(segment, trace_ids)
+        return compacted_format(segment).read_traces(segment, trace_ids)
     except DamagedSegment:
         damage.add_file(segment)
         return []
@@ -29,14 +27,24 @@ def find_traces(
     host: HostDir, trace_ids: set[str], wanted: Callable[[Segment], bool]
 ) -> Iterator[tuple[Segment, list[SpanRecord]]]:
     """The ended spans of some traces, segment by segment."""
-    from otel_rollout._journal.v1 import parquet
+    from otel_rollout._journal import sql
 
     damage = Damage()
     segments = list(filter(wanted, host.segments()))
-    holding = parquet.segments_holding([segment for segment in segments if segment.compacted], trace_ids, damage)
+    holding = sql.segments_holding([segment for segment in segments if segment.compacted], trace_ids, damage)
     for segment in segments:
         if segment.name in holding or not segment.compacted:
             yield segment, read_traces(host, segment, trace_ids, damage)
+
+
+def all_spans(host: HostDir) -> Iterator[SpanRecord]:
+    """Open ones too. For small runs only."""
+    for segment in host.segments():
+        if segment.compacted:
+            yield from compacted_format(segment).read_from(segment, 0, max_bytes=2**62)
+        else:
+            with open_raw(segment) as reader:
+                yield from reader.spans(include_open=True)
 
 
 class SpanCounter:
@@ -64,7 +72,7 @@ class SpanCounter:
     def _count(self, segment: Segment) -> int:
         count = self._known_counts.get(segment.name, segment.span_count)
         if count is None:
-            with self._readers.setdefault(segment.name, RawReader(segment.path)) as reader:
+            with self._readers.setdefault(segment.name, open_raw(segment)) as reader:
                 reader.ended.clear()
             if not reader.sealed:
                 self.unsealed.append(segment)

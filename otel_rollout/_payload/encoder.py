@@ -6,11 +6,11 @@ from typing import Any
 
 import orjson
 
-from otel_rollout._base.guard import warn_once
 from otel_rollout._base.interruptions import reraise_interruption
+from otel_rollout._base.log import warn_once
 from otel_rollout._payload import budget
-from otel_rollout._payload.truncation import TEXT, LongField, share_out
 from otel_rollout._payload.secrets import SecretKeys
+from otel_rollout._payload.truncation import TEXT, LongField, share_out
 from otel_rollout._payload.walk import TooBig, Walk
 
 MASK_FAILED = "[not recorded: the mask function failed]"

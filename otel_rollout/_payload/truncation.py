@@ -38,7 +38,7 @@ def share_out(fields: list[LongField], room: float) -> None:
 
 
 def _level(fields: list[LongField], room: float, floor: float) -> None:
-    """Cap the fields at the one height that makes them fit, but not below the floor."""
+    """Give all fields the same maximum size, chosen so that they fit, but not less than `floor`."""
     fields = sorted(fields, key=lambda field: field.share)
     for position, field in enumerate(fields):
         field.share = min(field.share, max(room / (len(fields) - position), floor))

@@ -18,12 +18,12 @@ import orjson
 from otel_rollout._base.interruptions import reraise_interruption
 from otel_rollout._payload import arrays, budget
 from otel_rollout._payload.budget import CONTAINER, ENTRY, LONG_TEXT, Stopwatch
-from otel_rollout._payload.truncation import FLOATS, INTEGERS, TEXT, LongField, cut_mark
 from otel_rollout._payload.number_lists import PLAIN_KINDS, is_numpy_number, number_list_json
 from otel_rollout._payload.number_lists import non_finite_name as non_finite_name
 from otel_rollout._payload.secret_text import TooCostly
 from otel_rollout._payload.secrets import MASK, SecretKeys
 from otel_rollout._payload.shapes import KEPT
+from otel_rollout._payload.truncation import FLOATS, INTEGERS, TEXT, LongField, cut_mark
 from otel_rollout._payload.weight import Look
 
 _MAX_DEPTH = 40

@@ -10,14 +10,15 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, Spa
 from opentelemetry.trace import Link, Status
 
 from otel_rollout._base import keys
-from otel_rollout._base.guard import guarded, say
+from otel_rollout._base.guard import guarded
 from otel_rollout._base.interruptions import reraise_interruption
-from otel_rollout._journal.v1.lines import merge_text
+from otel_rollout._base.log import warn
 from otel_rollout._export.sdk_spans import filtered_status
+from otel_rollout._journal.span_record import merge_text
 from otel_rollout._payload.content_filter import ContentFilter
 from otel_rollout._payload.encoder import JsonText
-from otel_rollout._runtime.recorder import Recorder
-from otel_rollout._tracing.text_cache import DecodedText
+from otel_rollout._runtime.content import ContentPolicy
+from otel_rollout._runtime.decoder import DecodedText
 
 _MAX_QUEUE = 65_536
 
@@ -68,10 +69,10 @@ def _changed(span: ReadableSpan, **changes: Any) -> ReadableSpan:
 
 
 class InProcessExport(SpanProcessor):
-    def __init__(self, exporter: SpanExporter, recorder: Recorder) -> None:
+    def __init__(self, exporter: SpanExporter, content: ContentPolicy) -> None:
         self._counting = _Counting(exporter)
         self._batches = BatchSpanProcessor(self._counting, max_queue_size=_MAX_QUEUE)
-        self._recorder = recorder
+        self._content = content
         self._ended = 0
         self._closed = False
 
@@ -80,8 +81,8 @@ class InProcessExport(SpanProcessor):
             if self._closed or not span.context.trace_flags.sampled:
                 return
             self._ended += 1
-            span = _filtered(span, self._recorder.content_filter)
-            if job := self._recorder.decoder.jobs.get(span.context.span_id):
+            span = _filtered(span, self._content.content_filter)
+            if job := self._content.decoder.jobs.get(span.context.span_id):
                 job.listeners.append(lambda text: self._batches.on_end(_with_text(span, text)))
             else:
                 self._batches.on_end(span)
@@ -104,4 +105,4 @@ class InProcessExport(SpanProcessor):
             self._batches.shutdown()  # type: ignore[no-untyped-call]
         else:
             name = type(self._counting.exporter).__name__
-            say(f"{name} did not accept {self._ended - self._counting.accepted} spans, which stay in the journal")
+            warn(f"{name} did not accept {self._ended - self._counting.accepted} spans, which stay in the journal")

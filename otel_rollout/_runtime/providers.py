@@ -4,7 +4,6 @@ import os
 import random
 import sys
 
-from opentelemetry import trace
 from opentelemetry.sdk.resources import OTELResourceDetector, Resource
 from opentelemetry.sdk.trace import SpanLimits, TracerProvider
 from opentelemetry.sdk.trace.id_generator import IdGenerator
@@ -13,6 +12,7 @@ from opentelemetry.sdk.trace.sampling import ALWAYS_ON
 from otel_rollout._base import keys
 from otel_rollout._base.launch import host_name
 from otel_rollout._base.settings import variable
+from otel_rollout._runtime.otel_private import application_provider
 
 # Not the `random` module's own generator: training seeds that one, and depends on its stream.
 _ids = random.Random()
@@ -50,11 +50,6 @@ def own_provider(default_service_name: str, run_id: str | None, is_global: bool)
     return _OwnProvider(
         sampler, resource=resource, id_generator=PrivateIds(), span_limits=limits, shutdown_on_exit=False
     )
-
-
-def application_provider() -> trace.TracerProvider | None:
-    # get_tracer_provider() reads the environment on each call while there is none.
-    return trace._TRACER_PROVIDER
 
 
 def exports_by_environment(provider: TracerProvider) -> bool:

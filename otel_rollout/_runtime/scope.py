@@ -3,16 +3,13 @@
 from collections.abc import Callable
 from contextvars import Token
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from opentelemetry.context import Context, attach, create_key, detach, get_current
 from opentelemetry.trace import SpanContext
 
-from otel_rollout._base.launch import RunRef
 from otel_rollout._base.interruptions import reraise_interruption
-
-if TYPE_CHECKING:
-    from otel_rollout._tracing.rollouts import Rollout
+from otel_rollout._base.launch import RunRef
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 SCOPE_KEY = create_key("otel_rollout.scope")
@@ -22,11 +19,13 @@ SCOPE_KEY = create_key("otel_rollout.scope")
 class Scope:
     # Stamped on every span made inside.
     attributes: dict[str, Any] = field(default_factory=dict)
-    rollout: "Rollout | None" = None
+    # The open rollout, whose class belongs to the layer above.
+    rollout: Any = None
     # The nearest step, action and trial, by kind. A rollout is its own trace, and links to them.
     anchors: dict[str, SpanContext] = field(default_factory=dict)
     muted: bool = False
-    mlflow_run_id: str | None = None
+    # The runs that experiment trackers had open, by attribute key.
+    tracker_runs: dict[str, str] = field(default_factory=dict)
     # Set only to annotate a rollout, which may be of an earlier run.
     run: RunRef | None = None
 

@@ -1,13 +1,11 @@
-"""Keeps work that goes to a thread pool in its rollout, and child processes in their parent's run."""
+"""Keeps work that goes to a thread pool in its rollout."""
 
-import os
 import sys
 from typing import Any
 
-from otel_rollout._runtime import lifecycle
-from otel_rollout._base.guard import guarded
+from otel_rollout._hooks.hook import Hook
+from otel_rollout._hooks.integration import Integration
 from otel_rollout._runtime.scope import carrying_context, is_traced
-from otel_rollout._hooks.patch import Hook, Integration, before
 
 
 def _carry_to_executor(original: Any) -> Any:
@@ -28,27 +26,13 @@ def _carry_to_pool(original: Any) -> Any:
     return submit
 
 
-def _claim_run(*_: object) -> None:
-    lifecycle.claim_run_for_children()
-
-
-def _before_fork() -> None:
-    # A fork on the way to exec may be `ray start`, whose later jobs must not all join one run.
-    with guarded:
-        if sys._getframe(1).f_globals.get("__name__") != "subprocess":
-            _claim_run()
-
-
-os.register_at_fork(before=_before_fork)
-
-INTEGRATION = Integration(
+THREAD_POOLS = Integration(
     "Python",
-    "3.10 to 3.13",
+    ("3.10", "3.15"),
     [
-        Hook("concurrent.futures.thread", "ThreadPoolExecutor.submit", _carry_to_executor, None),
-        Hook("multiprocessing.process", "BaseProcess.start", before(_claim_run), None),
+        Hook("concurrent.futures.thread", "ThreadPoolExecutor.submit", _carry_to_executor, None, "self fn"),
         *(
-            Hook("multiprocessing.pool", f"Pool.{method}", _carry_to_pool, None)
+            Hook("multiprocessing.pool", f"Pool.{method}", _carry_to_pool, None, "self func")
             for method in ("apply_async", "_map_async", "imap", "imap_unordered")
         ),
     ],

@@ -1,4 +1,4 @@
-"""The shipper process: watches the writers, runs a courier for each destination, and leaves when the work is done."""
+"""The shipper process: watches the writers, runs a sender for each destination, and leaves when the work is done."""
 
 import contextlib
 import logging
@@ -9,19 +9,19 @@ import threading
 import time
 from pathlib import Path
 
-from otel_rollout._journal.files import FileLock, is_locked, write_json
-from otel_rollout._journal.layout import RunDir, ShipperDir, launch_id_of
-from otel_rollout._journal.v1.raw import close_open_spans
-from otel_rollout._journal.reader import SpanCounter
-from otel_rollout._payload.secrets import redact
 from otel_rollout._base.settings import read_settings
 from otel_rollout._delivery import notices
-from otel_rollout._export.backend import describe
-from otel_rollout._shipper.sender_thread import POLL_S, Courier
 from otel_rollout._delivery.destinations import launches_by_destination
+from otel_rollout._delivery.progress import Progress
 from otel_rollout._delivery.spawn import MAX_LOG_BYTES
-from otel_rollout._delivery.progress import Ledger
-from otel_rollout._shipper.maintenance import Upkeep
+from otel_rollout._export.errors import describe
+from otel_rollout._journal.files import FileLock, is_locked, write_json
+from otel_rollout._journal.formats import close_open_spans
+from otel_rollout._journal.layout import RunDir, ShipperDir, launch_id_of
+from otel_rollout._journal.reader import SpanCounter
+from otel_rollout._payload.secrets import redact
+from otel_rollout._shipper.maintenance import Maintenance
+from otel_rollout._shipper.sender_thread import POLL_S, SenderThread
 
 GIVE_UP_S = 600
 _HEARTBEAT_S = 1
@@ -35,7 +35,7 @@ class Shipper:
         self._files = files
         self._host = files.host
         self._lock = lock
-        self._couriers: dict[tuple[str, float], Courier] = {}
+        self._threads: dict[tuple[str, float], SenderThread] = {}
         self._launch_ids: set[str] = set()
         self._alive: list[str] = []
         self._dead: set[str] = set()
@@ -44,10 +44,10 @@ class Shipper:
         self._last_writer_at = time.monotonic()
         self._settings = read_settings(complain=lambda message: None)
         self._maintenance_lock = FileLock(self._host.maintenance_lock)
-        self._upkeep: Upkeep | None = None
+        self._maintenance: Maintenance | None = None
         self._counter = SpanCounter(self._host)
-        self._tidying = threading.Lock()
-        self._tidier: threading.Thread | None = None
+        self._maintaining = threading.Lock()
+        self._maintainer: threading.Thread | None = None
 
     def run(self) -> None:
         # A run that is deleted and made again gets a new shipper.
@@ -73,12 +73,12 @@ class Shipper:
         if self._has_own_writers:
             self._last_writer_at = time.monotonic()
         self._share_maintenance(is_others_turn=bool(alive) and not self._has_own_writers)
-        if self._upkeep and (alive != self._alive or time.monotonic() - self._beat_at > _HEARTBEAT_S):
+        if self._maintenance and (alive != self._alive or time.monotonic() - self._beat_at > _HEARTBEAT_S):
             self._alive, self._beat_at = alive, time.monotonic()
             write_json(self._host.heartbeat, {"pid": os.getpid(), "time": time.time(), "writers": alive})
-        if self._tidier is None or not self._tidier.is_alive():
-            self._tidier = threading.Thread(target=self._keep_tidy, name="upkeep", daemon=True)
-            self._tidier.start()
+        if self._maintainer is None or not self._maintainer.is_alive():
+            self._maintainer = threading.Thread(target=self._keep_maintaining, name="maintenance", daemon=True)
+            self._maintainer.start()
 
     def _close_spans_of_dead(self, writers: list[str]) -> list[str]:
         """Returns those that are alive."""
@@ -87,7 +87,7 @@ class Shipper:
         for segment in self._host.raw_segments() if gone else ():
             if segment.writer in gone:
                 with contextlib.suppress(FileNotFoundError):  # compacted meanwhile
-                    close_open_spans(segment.path, self._host.writer_file(segment.writer), seal=True)
+                    close_open_spans(self._host, segment, seal=True)
         self._dead |= gone
         return alive
 
@@ -102,64 +102,66 @@ class Shipper:
         self._launch_ids = {launch.id for launch in launches}
         for destination, launch_ids in launches_by_destination(launches):
             key = (destination.key, destination.ratio)
-            if (courier := self._couriers.get(key)) and courier.is_alive():
-                courier.serve(launch_ids)
+            if (thread := self._threads.get(key)) and thread.is_alive():
+                thread.serve(launch_ids)
                 continue
-            if courier:
+            if thread:
                 cause = f"the thread that sends to {destination} died and is started again"
                 notices.post(self._host, f"{cause}; see {self._host.shipper_log}", self._files)
-            self._couriers[key] = successor = Courier(self._files, Ledger(self._host, destination, launch_ids))
-            successor.progress_at = courier.progress_at if courier else successor.progress_at
+            self._threads[key] = successor = SenderThread(self._files, Progress(self._host, destination, launch_ids))
+            successor.progress_at = thread.progress_at if thread else successor.progress_at
             successor.start()
 
     def _share_maintenance(self, is_others_turn: bool) -> None:
         """A shipper that only works off a backlog makes way, so that the running launch's disk limit applies."""
-        if self._upkeep and is_others_turn:
-            with self._tidying:
-                self._upkeep = None
+        if self._maintenance and is_others_turn:
+            with self._maintaining:
+                self._maintenance = None
                 self._maintenance_lock.release()
-        elif not (self._upkeep or is_others_turn) and (self._maintenance_lock.fd or self._maintenance_lock.acquire()):
-            self._upkeep, self._beat_at = Upkeep(self._host, self._settings), 0
+        elif not (self._maintenance or is_others_turn) and (
+            self._maintenance_lock.fd or self._maintenance_lock.acquire()
+        ):
+            self._maintenance, self._beat_at = Maintenance(self._host, self._settings), 0
 
     def _is_done(self) -> bool:
         now = time.monotonic()
         is_sent = not self._has_own_writers and all(
-            courier.caught_up_at > self._last_writer_at + POLL_S
-            or now - max(courier.progress_at, self._last_writer_at) > GIVE_UP_S
-            for courier in self._couriers.values()
+            thread.caught_up_at > self._last_writer_at + POLL_S
+            or now - max(thread.progress_at, self._last_writer_at) > GIVE_UP_S
+            for thread in self._threads.values()
         )
-        if not is_sent or self._upkeep or now - self._last_writer_at > _COMPACTION_WAIT_S:
+        if not is_sent or self._maintenance or now - self._last_writer_at > _COMPACTION_WAIT_S:
             return is_sent
         # The shipper that maintains the host may leave before it has seen our last segments.
         return not any(segment.launch_id in self._launch_ids for segment in self._host.raw_segments())
 
     def _leave(self) -> bool:
-        self._tidy(hurry=True)
-        with self._tidying:
+        self._maintain(hurry=True)
+        with self._maintaining:
             self._lock.release()
             # A writer that came just now saw the lock held, and counts on this process.
             writers = set(self._host.writer_names()) - self._dead
             self._follow_launches()
             if any(launch_id_of(writer) in self._launch_ids for writer in writers) and self._lock.acquire():
                 return False
-            self._upkeep = None
+            self._maintenance = None
             self._maintenance_lock.release()
-        for courier in self._couriers.values():
-            courier.stopping.set()
-        for courier in self._couriers.values():
-            courier.join(timeout=5)
+        for thread in self._threads.values():
+            thread.stopping.set()
+        for thread in self._threads.values():
+            thread.join(timeout=5)
         return True
 
-    def _keep_tidy(self) -> None:
+    def _keep_maintaining(self) -> None:
         while True:
             began = time.thread_time()
-            counts = self._tidy(hurry=False)
-            for courier in list(self._couriers.values()):
-                courier.check_pace(counts)
+            counts = self._maintain(hurry=False)
+            for thread in list(self._threads.values()):
+                thread.check_lag(counts)
             time.sleep(min(max(1, time.thread_time() - began), 2))
 
-    def _tidy(self, hurry: bool) -> dict[str, int]:
-        with self._tidying:
+    def _maintain(self, hurry: bool) -> dict[str, int]:
+        with self._maintaining:
             try:
                 counts = self._counter.count()
                 sealed = {
@@ -167,13 +169,13 @@ class Shipper:
                     for segment in self._host.raw_segments()
                     if segment.name in counts and segment not in self._counter.unsealed
                 }
-                if self._upkeep:
-                    self._upkeep.tidy(sealed, hurry)
+                if self._maintenance:
+                    self._maintenance.run(sealed, hurry)
                 return counts
             except Exception as error:
                 if not self._lock.was_deleted:
-                    logging.warning("tidying failed", exc_info=True)
-                    notices.post(self._host, f"the shipper could not tidy {self._host.path}: {describe(error)}")
+                    logging.warning("maintenance failed", exc_info=True)
+                    notices.post(self._host, f"the shipper could not maintain {self._host.path}: {describe(error)}")
                 return {}
 
 

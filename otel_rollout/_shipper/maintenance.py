@@ -4,26 +4,26 @@ import logging
 import time
 from pathlib import Path
 
-from otel_rollout._journal.files import bytes_in, read_json, write_json
-from otel_rollout._journal.layout import HostDir, LaunchDir, Segment
-from otel_rollout._journal.v1.writer import segment_bytes
 from otel_rollout._base.settings import Settings
 from otel_rollout._delivery import notices
-from otel_rollout._export.backend import describe
 from otel_rollout._delivery.destinations import registered_destinations
 from otel_rollout._delivery.disk_limits import has_little_free_space, limit_text
-from otel_rollout._delivery.progress import Ledger
+from otel_rollout._delivery.progress import Progress
+from otel_rollout._export.errors import describe
+from otel_rollout._journal.files import bytes_in, read_json, write_json
+from otel_rollout._journal.formats import compacted_format, segment_bytes
+from otel_rollout._journal.layout import HostDir, LaunchDir, Segment
 
 # A raw segment is cheaper to deliver from, so compaction gives delivery this long to come first.
 _DELIVERY_HEAD_START_S = 30
 _RETRY_S = 60
 
 
-def _bare_marker(segment: Segment) -> Path:
+def _payloads_dropped_marker(segment: Segment) -> Path:
     return segment.path.with_name(f"{segment.name}.bare")
 
 
-class Upkeep:
+class Maintenance:
     """Only the shipper that holds the host's maintenance lock has one."""
 
     def __init__(self, host: HostDir, settings: Settings) -> None:
@@ -38,7 +38,7 @@ class Upkeep:
                 if self._began - leftover.stat().st_mtime > 5:
                     leftover.unlink()
 
-    def tidy(self, sealed: dict[Segment, int], hurry: bool) -> None:
+    def run(self, sealed: dict[Segment, int], hurry: bool) -> None:
         hurry = hurry or self._measure() > 0 or has_little_free_space(self._host, self._settings)
         measured_at = time.monotonic()
         for segment, span_count in sealed.items():
@@ -53,7 +53,7 @@ class Upkeep:
 
     def _is_delivered(self, segment: Segment, span_count: int) -> bool:
         destinations = registered_destinations(LaunchDir(self._host, segment.launch_id))
-        cursors = (Ledger(self._host, destination).cursor(segment.name) for destination in destinations)
+        cursors = (Progress(self._host, destination).cursor(segment.name) for destination in destinations)
         return all(cursor.next >= span_count and not cursor.postponed for cursor in cursors)
 
     def _may_try(self, segment: Segment) -> bool:
@@ -61,10 +61,8 @@ class Upkeep:
 
     def _compact(self, segment: Segment, was_watched: bool) -> None:
         try:
-            from otel_rollout._journal.v1 import parquet
-
             if self._may_try(segment):
-                parquet.compact(self._host, segment, was_watched)
+                compacted_format(segment).compact(self._host, segment, was_watched)
         except Exception as error:
             self._failed_at[segment.path] = time.monotonic()
             logging.warning("compacting %s failed", segment.path, exc_info=True)
@@ -95,17 +93,19 @@ class Upkeep:
         self._measure()
 
     def _give_up_payloads(self, wanted_bytes: float) -> None:
-        from otel_rollout._journal.v1 import parquet
+        from otel_rollout._journal import sql
 
-        whole = [segment for segment in self._host.compacted_segments() if not _bare_marker(segment).exists()]
+        whole = [
+            segment for segment in self._host.compacted_segments() if not _payloads_dropped_marker(segment).exists()
+        ]
         whole.sort(key=lambda each: (not self._is_delivered(each, each.span_count or 0), each.path.stat().st_mtime))
         for segment in filter(self._may_try, whole):
             if wanted_bytes <= 0:
                 break
             before = segment.path.stat().st_size
             try:
-                parquet.drop_payloads(segment)
-                _bare_marker(segment).touch()
-            except parquet.DatabaseError:  # it is damaged, or there is no room even for the smaller copy
+                compacted_format(segment).drop_payloads(segment)
+                _payloads_dropped_marker(segment).touch()
+            except sql.DatabaseError:  # it is damaged, or there is no room even for the smaller copy
                 self._failed_at[segment.path] = time.monotonic()
             wanted_bytes -= before - segment.path.stat().st_size

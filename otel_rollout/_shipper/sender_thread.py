@@ -1,4 +1,4 @@
-"""The thread that keeps one lane moving, so that a dead or slow backend delays no other."""
+"""A thread for each destination, with its back-off, so that a dead or slow backend delays no other."""
 
 import contextlib
 import logging
@@ -7,30 +7,30 @@ import time
 from collections import deque
 from itertools import pairwise
 
+from otel_rollout._delivery import notices
+from otel_rollout._delivery.progress import Progress
+from otel_rollout._export.errors import Unavailable, describe
 from otel_rollout._journal.files import write_json
 from otel_rollout._journal.layout import ShipperDir
-from otel_rollout._delivery import notices
-from otel_rollout._export.backend import Unavailable, describe
-from otel_rollout._shipper.sender import Lane
-from otel_rollout._delivery.progress import Ledger
+from otel_rollout._shipper.sender import Sender
 
 POLL_S = 0.2
 _MIN_BACKOFF_S = 0.25
 _MAX_BACKOFF_S = 5
 _MAX_QUIET_S = 3600
-_PACE_WINDOW_S = 60
-_PACE_WINDOWS = 5
+_LAG_WINDOW_S = 60
+_LAG_WINDOWS = 5
 
 
-class Pace:
+class LagDetector:
     """Notices a backend that works but falls further behind, minute after minute."""
 
     def __init__(self) -> None:
-        self._samples: deque[tuple[int, int]] = deque(maxlen=_PACE_WINDOWS + 1)
+        self._samples: deque[tuple[int, int]] = deque(maxlen=_LAG_WINDOWS + 1)
 
     def share_that_keeps_up(self, made: int, handled: int) -> float | None:
         self._samples.append((made, handled))
-        if len(self._samples) <= _PACE_WINDOWS:
+        if len(self._samples) <= _LAG_WINDOWS:
             return None
         (first_made, first_handled) = self._samples[0]
         never_idle = all(made > handled for made, handled in self._samples)
@@ -42,9 +42,9 @@ class Pace:
 class Outages:
     """Tells the user of each outage once. A backend that keeps failing and recovering is told of ever less often."""
 
-    def __init__(self, shipper: ShipperDir, ledger: Ledger) -> None:
+    def __init__(self, shipper: ShipperDir, progress: Progress) -> None:
         self._shipper = shipper
-        self._ledger = ledger
+        self._progress = progress
         self._told: set[str] = set()
         self._told_at = 0.0
         self._quiet_s = 0.0
@@ -57,14 +57,14 @@ class Outages:
         if self._has_recovered and not is_retry and time.monotonic() - self._told_at >= self._quiet_s:
             self._told.clear()
             self._has_recovered, self._quiet_s = False, min(2 * self._quiet_s or 30, _MAX_QUIET_S)
-        message = f"{self._ledger.destination}: {describe(error)}. The spans are kept and will be sent again"
+        message = f"{self._progress.destination}: {describe(error)}. The spans are kept and will be sent again"
         if notices.topic_of(message) not in self._told and len(self._told) < 5:
             self._told.add(notices.topic_of(message))
             self._told_at = time.monotonic()
             notices.post(self._shipper.host, message, self._shipper, again=True)
             if not isinstance(error, Unavailable):
-                logging.warning("sending to %s failed", self._ledger.destination, exc_info=error)
-        self._ledger.note(last_error=describe(error))
+                logging.warning("sending to %s failed", self._progress.destination, exc_info=error)
+        self._progress.note(last_error=describe(error))
 
 
 def _backoff_s(failing_for_s: float, error: BaseException) -> float:
@@ -73,24 +73,24 @@ def _backoff_s(failing_for_s: float, error: BaseException) -> float:
     return max(min(max(failing_for_s / 3, _MIN_BACKOFF_S), _MAX_BACKOFF_S), asked)
 
 
-class Courier(threading.Thread):
-    def __init__(self, shipper: ShipperDir, ledger: Ledger) -> None:
-        super().__init__(name=ledger.destination.name, daemon=True)
-        self.destination = ledger.destination
-        self.lane = Lane(ledger, lambda text: notices.post(shipper.host, text, shipper), self._advance, False)
+class SenderThread(threading.Thread):
+    def __init__(self, shipper: ShipperDir, progress: Progress) -> None:
+        super().__init__(name=progress.destination.name, daemon=True)
+        self.destination = progress.destination
+        self.sender = Sender(progress, lambda text: notices.post(shipper.host, text, shipper), self._advance, False)
         self.progress_at = time.monotonic()
         # Everything that ended before this moment has been handled.
         self.caught_up_at = 0.0
         self.stopping = threading.Event()
         self._shipper = shipper
-        self._outages = Outages(shipper, ledger)
+        self._outages = Outages(shipper, progress)
         self._failing_since: float | None = None
         self._retries_failing_since: float | None = None
         self._retry_at = 0.0
         self._has_new_launch = False
         self._health: dict[str, object] = {}
-        self._pace = Pace()
-        self._paced_at = time.monotonic()
+        self._lag = LagDetector()
+        self._lag_checked_at = time.monotonic()
         self._publish_health()
 
     def _advance(self, count: int) -> None:
@@ -101,15 +101,15 @@ class Courier(threading.Thread):
 
     def _publish_health(self) -> None:
         """For the processes that decide at their exit whether to wait."""
-        health: dict[str, object] = {"failing_since": self._failing_since, "has_worked": self.lane.accepted > 0}
+        health: dict[str, object] = {"failing_since": self._failing_since, "has_worked": self.sender.accepted > 0}
         if health != self._health:
             write_json(self._shipper.health_file(self.destination.key), health)
-            self.lane.ledger.note(failing=self._failing_since is not None)
+            self.sender.progress.note(failing=self._failing_since is not None)
             self._health = health
 
     def serve(self, launch_ids: set[str]) -> None:
-        if launch_ids != self.lane.ledger.launch_ids:
-            self.lane.ledger.launch_ids, self._has_new_launch = launch_ids, True
+        if launch_ids != self.sender.progress.launch_ids:
+            self.sender.progress.launch_ids, self._has_new_launch = launch_ids, True
 
     def run(self) -> None:
         while not self.stopping.is_set():
@@ -122,43 +122,43 @@ class Courier(threading.Thread):
                     self._outages.tell(error)
                     self._publish_health()
             self.stopping.wait(pause)
-        self.lane.close()
+        self.sender.close()
 
     def _work(self) -> float:
         """Returns how long to pause."""
         began, progress_before = time.monotonic(), self.progress_at
         has_new_launch, self._has_new_launch = self._has_new_launch, False
         if has_new_launch and self._failing_since:  # the user may have mended a credentials file
-            self.lane.close()
-        is_complete = self.lane.drain()
+            self.sender.close()
+        is_complete = self.sender.drain()
         self._failing_since = None
         self._publish_health()
         # Looking at a long run's many files must stay a small share of the time.
         idle_cost = time.monotonic() - began if self.progress_at == progress_before else 0
         self._send_postponed()
-        if is_complete and not self.lane.postponed_segments:
+        if is_complete and not self.sender.postponed_segments:
             self.caught_up_at = began
         return min(max(POLL_S, 20 * idle_cost), _MAX_BACKOFF_S)
 
     def _send_postponed(self) -> None:
         """On a clock of its own, so that a span which always fails delays no new one."""
-        if self.lane.postponed_segments and time.monotonic() >= self._retry_at:
+        if self.sender.postponed_segments and time.monotonic() >= self._retry_at:
             try:
-                self.lane.send_postponed()
+                self.sender.send_postponed()
                 self._retries_failing_since = None
             except Exception as error:
                 since = self._retries_failing_since = self._retries_failing_since or time.monotonic()
                 self._retry_at = time.monotonic() + _backoff_s(time.monotonic() - since, error)
                 self._outages.tell(error, is_retry=True)
 
-    def check_pace(self, span_counts: dict[str, int]) -> None:
-        if time.monotonic() - self._paced_at < _PACE_WINDOW_S:
+    def check_lag(self, span_counts: dict[str, int]) -> None:
+        if time.monotonic() - self._lag_checked_at < _LAG_WINDOW_S:
             return
-        self._paced_at = time.monotonic()
-        ledger = self.lane.ledger
-        made = sum(count for segment, count in span_counts.items() if ledger.covers(segment))
-        if share := self._pace.share_that_keeps_up(made, made - ledger.totals(span_counts)["backlog"]):
-            self._paced_at = float("inf")
+        self._lag_checked_at = time.monotonic()
+        progress = self.sender.progress
+        made = sum(count for segment, count in span_counts.items() if progress.covers(segment))
+        if share := self._lag.share_that_keeps_up(made, made - progress.totals(span_counts)["backlog"]):
+            self._lag_checked_at = float("inf")
             notices.post(
                 self._shipper.host,
                 f"{self.destination} falls steadily behind. OTEL_ROLLOUT_EXPORT_RATIO="

@@ -42,9 +42,9 @@ class _Attempt:
         _running.set(self._outer)
         self._span.__exit__(kind, error, None)
 
-    def _abandon(self) -> None:
+    def abandon(self) -> None:
         _running.set(tuple(each for each in _running.get() if each[1] is not self._span))
-        self._span._abandon()
+        self._span.abandon()
 
 
 def error_in(output: Any) -> Any:

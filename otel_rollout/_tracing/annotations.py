@@ -15,12 +15,13 @@ from opentelemetry.context import Context
 from opentelemetry.trace import NonRecordingSpan, set_span_in_context
 
 from otel_rollout._base import keys
-from otel_rollout._runtime import lifecycle
-from otel_rollout._base.guard import guarded, warn_once
-from otel_rollout._base.launch import RunRef
+from otel_rollout._base.guard import guarded
 from otel_rollout._base.interruptions import reraise_interruption
-from otel_rollout._export.sdk_spans import span_context
+from otel_rollout._base.launch import RunRef
+from otel_rollout._base.log import warn_once
 from otel_rollout._base.settings import parse_run_id, sdk_disabled
+from otel_rollout._export.sdk_spans import span_context
+from otel_rollout._runtime import lifecycle
 from otel_rollout._runtime.scope import Scope, with_scope
 from otel_rollout._tracing.spans import start_with
 from otel_rollout._tracing.values import as_number, key_part, user_attributes
@@ -81,8 +82,16 @@ def reward_attributes(reward: Any, parts: Any) -> dict[str, float]:
 def annotate(ref: str, reward: Any = None, *, parts: Mapping[str, Any] | None = None, **values: Any) -> None:
     """Attach a reward, an `advantage` or other values to a rollout, later and from any process. The latest wins.
 
+    Tracing must be on in the process that calls it.
+
+    Args:
+        ref: The rollout's `ref`. An empty one, from a rollout that was not traced, is ignored.
+        reward: A number that replaces the rollout's reward.
+        parts: The named numbers that the reward is made of.
+        **values: Any other values by name, such as `advantage=-0.4`. Backends show them as feedback.
+
     Raises:
-        ValueError: if `ref` is neither a rollout's `ref` nor empty.
+        ValueError: If `ref` is neither a rollout's `ref` nor empty.
     """
     if isinstance(ref, str) and not ref:
         return

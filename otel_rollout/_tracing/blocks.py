@@ -20,7 +20,7 @@ class Opened(Protocol):
     def __exit__(self, kind: Any, error: BaseException | None, trace: Any, /) -> None:
         """Safe to repeat."""
 
-    def _abandon(self) -> None:
+    def abandon(self) -> None:
         """End it although `__exit__` never ran."""
 
 
@@ -29,7 +29,7 @@ def _abandon_if_dropped(opened: Opened) -> Generator[None, None, None]:
     try:
         yield
     except GeneratorExit:
-        opened._abandon()
+        opened.abandon()
 
 
 class Block(Generic[Value]):

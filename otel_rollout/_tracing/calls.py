@@ -6,17 +6,18 @@ from typing import Any
 from opentelemetry.context import get_current
 
 from otel_rollout._base import keys
-from otel_rollout._runtime import lifecycle
 from otel_rollout._base.guard import guarded
 from otel_rollout._payload.encoder import JsonText
 from otel_rollout._payload.walk import clean_text
+from otel_rollout._runtime import lifecycle
+from otel_rollout._runtime.decoder import DecodedText
 from otel_rollout._runtime.recorder import Recorder, State
+from otel_rollout._runtime.scope import scope_in
 from otel_rollout._tracing import tokens
 from otel_rollout._tracing.arguments import Binder
-from otel_rollout._tracing.transcript import Conversation
-from otel_rollout._runtime.scope import scope_in
 from otel_rollout._tracing.spans import NOTHING, OpenSpan, start_with
-from otel_rollout._tracing.text_cache import DecodedText, TextCache
+from otel_rollout._tracing.text_cache import TextCache
+from otel_rollout._tracing.transcript import Conversation
 from otel_rollout._tracing.values import field_of
 from otel_rollout._tracing.wrapping import attribute_of
 
@@ -62,7 +63,7 @@ class Call:
             scope = scope_in(context)
             if recorder is not None and not scope.muted:
                 self._recorder = recorder
-                self._conversation = scope.rollout._conversation if scope.rollout else None
+                self._conversation = scope.rollout.conversation if scope.rollout else None
                 self._owner, inputs = self._op.binder.bind(args, kwargs)
                 self.span = start_with(recorder, context, scope, self._op.name, self._read_inputs(inputs))
         return self.span

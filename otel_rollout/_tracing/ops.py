@@ -6,17 +6,16 @@ import types
 from collections.abc import Callable, Iterable
 from typing import Any, Literal, cast, overload
 
-from opentelemetry import trace
-
 from otel_rollout._base import keys
 from otel_rollout._base.guard import guarded
 from otel_rollout._base.interruptions import ignoring
-from otel_rollout._payload.truncation import cut_mark
 from otel_rollout._payload.encoder import CutJsonText, JsonText
+from otel_rollout._payload.truncation import cut_mark
+from otel_rollout._runtime.otel_private import application_provider
 from otel_rollout._runtime.recorder import State
+from otel_rollout._runtime.scope import Function
 from otel_rollout._tracing.calls import KINDS, Call, Op
 from otel_rollout._tracing.generators import AsyncRelay, Stepper, relay
-from otel_rollout._runtime.scope import Function
 from otel_rollout._tracing.wrapping import code_flags, stand_in, true_when_compiled
 
 Kind = Literal["op", "llm", "tool", "reward"]
@@ -33,9 +32,20 @@ def rollout_trace_op(
 def rollout_trace_op(
     func: Any = None, *, name: str | None = None, kind: Kind = "op", ignore: Iterable[str] = ()
 ) -> Any:
-    """Record each call as a span with its arguments, as they were at entry, and its result.
+    """Record each call of a function as a span, with its arguments as they were at entry, and its result.
 
-    `name` defaults to the function's qualified name. `ignore` lists arguments to leave out.
+    Use it as `@rollout_trace_op` or `@rollout_trace_op(kind="tool")`. With tracing off, calls pass straight through.
+
+    Args:
+        func: A function, method, coroutine function or generator function.
+        name: The span's name. The default is the function's qualified name.
+        kind: "llm" for a call of a model, "tool" for a tool that the model uses, "reward" for a grader, else "op".
+            Transcripts, turns and token counts come from the "llm" ops.
+        ignore: The names of arguments to leave out, such as an environment or a model.
+
+    Raises:
+        ValueError: For any other `kind`.
+        TypeError: If `func` cannot be called.
     """
     if kind not in KINDS:
         raise ValueError(f"kind must be one of {', '.join(KINDS)}, not {kind!r}")
@@ -64,7 +74,7 @@ def traced(function: Function, op: Op) -> Function:
 
 @true_when_compiled
 def _passes_through() -> bool:
-    return State.known_off and trace._TRACER_PROVIDER is None
+    return State.known_off and application_provider() is None
 
 
 def _wrap_function(function: Any, op: Op) -> Any:

@@ -6,8 +6,8 @@ from opentelemetry.context import Context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from otel_rollout._export.sdk_spans import hex_ids, span_context
-from otel_rollout._tracing.rollouts import Rollout
 from otel_rollout._runtime.scope import Scope, is_traced, scope_in, with_scope
+from otel_rollout._tracing.rollouts import OpenRollout
 
 _w3c = TraceContextTextMapPropagator()
 
@@ -32,16 +32,16 @@ def pack() -> dict[str, Any] | None:
         "ref": scope.rollout.ref if scope.rollout else None,
         "anchors": {kind: hex_ids(anchor) for kind, anchor in scope.anchors.items()},
         "muted": scope.muted,
-        "mlflow_run_id": scope.mlflow_run_id,
+        "tracker_runs": scope.tracker_runs,
     }
 
 
 def unpack(carrier: dict[str, Any]) -> Context:
     scope = Scope(
         carrier["attributes"],
-        None if carrier["ref"] is None else Rollout(carrier["ref"]),
+        None if carrier["ref"] is None else OpenRollout(carrier["ref"]),
         {kind: span_context(*ids) for kind, ids in carrier["anchors"].items()},
         carrier["muted"],
-        carrier["mlflow_run_id"],
+        carrier.get("tracker_runs", {}),
     )
     return with_scope(scope, _w3c.extract(carrier["headers"], Context()))

@@ -10,79 +10,112 @@ from typing import Any
 from opentelemetry.context import get_current
 
 from otel_rollout._base import keys
-from otel_rollout._runtime import lifecycle
-from otel_rollout._base.guard import guarded, warn_once
+from otel_rollout._base.guard import guarded
+from otel_rollout._base.log import warn_once
 from otel_rollout._export.sdk_spans import hex_ids
+from otel_rollout._runtime import lifecycle
 from otel_rollout._runtime.recorder import Recorder, State
-from otel_rollout._tracing.blocks import Block, no_block
-from otel_rollout._tracing.transcript import Conversation
-from otel_rollout._tracing.annotations import Ref, annotate, reward_attributes
 from otel_rollout._runtime.scope import Scope, scope_in, with_scope
+from otel_rollout._tracing.annotations import Ref, annotate, reward_attributes
+from otel_rollout._tracing.blocks import Block, no_block
+from otel_rollout._tracing.sample_limit import is_admitted
 from otel_rollout._tracing.spans import NOTHING, OpenSpan, as_new_trace, start_with
-from otel_rollout._tracing.steps import active_mlflow_run
+from otel_rollout._tracing.tokens import token_list
+from otel_rollout._tracing.tracker_runs import tracker_runs
+from otel_rollout._tracing.transcript import Conversation
 from otel_rollout._tracing.values import attribute_value, user_attributes
 from otel_rollout._tracing.wrapping import is_compiling
 
-_REMEMBERED_STEPS = 64
-_admitted: dict[object, list[object]] = {}
-
 
 class Rollout:
-    """What `rollout_trace_attr` yields."""
+    """The rollout that `rollout_trace_attr` is tracing. It can be pickled, and then keeps only its `ref`."""
+
+    def __init__(self, ref: "str | OpenRollout" = "") -> None:
+        self._open = OpenRollout(ref) if isinstance(ref, str) else ref
+
+    @property
+    def ref(self) -> str:
+        """A string that names this rollout to `annotate`, in any process. It is empty if the rollout is not traced."""
+        return self._open.ref
+
+    def set_input(self, prompt: Any) -> None:
+        """Record `prompt` as the root span's input, in place of the prompt that is taken from the ops."""
+        if not is_compiling():
+            self._open.set_input(prompt)
+
+    def set_output(self, transcript: Any) -> None:
+        """Record `transcript` as the root span's output, in place of the transcript that is taken from the ops."""
+        if not is_compiling():
+            self._open.set_output(transcript)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Rollout, (self.ref,)
+
+
+class OpenRollout:
+    """A rollout as our own code sees it. Made from a ref alone, it stands for one that is open in another process."""
 
     def __init__(self, ref: str = "") -> None:
-        self._root = OpenSpan()
-        self._conversation = Conversation()
+        self.root = OpenSpan()
+        self.conversation = Conversation()
         self._pid = os.getpid()
         self._ref: Ref | str = ref
 
     @property
     def ref(self) -> str:
-        """Names this rollout to `annotate`, in any process. Empty if it is not traced."""
         if not isinstance(self._ref, str):
             self._ref = str(self._ref)
         return self._ref
 
     def set_input(self, prompt: Any) -> None:
-        """Record the prompt on the root, in place of the one taken from the ops."""
-        if is_compiling():
-            return
-        self._conversation.has_input = True
-        self._root.set_payload(keys.INPUT, prompt)
+        self.conversation.has_input = True
+        self.root.set_payload(keys.INPUT, prompt)
 
     def set_output(self, transcript: Any) -> None:
-        """Record the final transcript on the root, in place of the one taken from the ops."""
-        if is_compiling():
-            return
-        self._conversation.has_output = True
-        self._conversation.root_output = self._root.set_output(transcript)
+        self.conversation.has_output = True
+        self.conversation.root_output = self.root.set_output(transcript)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Rollout, (self.ref,)
+    def set_tokens(self, prompt_ids: Any, response_ids: Any, response_mask: Any, tokenizer: Any = None) -> None:
+        if self.root.recorder:
+            given = {"prompt_ids": prompt_ids, "response_ids": response_ids, "response_mask": response_mask}
+            self.conversation.root_output = self.root.set_output(given)
+            self.conversation.set_tokens(*(token_list(ids) or [] for ids in given.values()))
+            self.conversation.tokenizer = self.conversation.tokenizer if tokenizer is None else tokenizer
 
-    def __enter__(self) -> "Rollout":
-        self._root.__enter__()
-        return self
+    def set_reward(self, reward: Any, parts: Mapping[str, Any] | None) -> None:
+        if self.root.recorder and self._pid == os.getpid():
+            self.root.set(reward_attributes(reward, parts))
+        else:
+            annotate(self.ref, reward, parts=parts)
+
+    def __enter__(self) -> Rollout:
+        self.root.__enter__()
+        return Rollout(self)
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         try:
-            self._root.detach()
-            self._end(error)
+            self.root.detach()
+            self.end(error)
         except BaseException as interruption:
-            self._root.__exit__(None, interruption, None)
+            self.root.__exit__(None, interruption, None)
             raise
 
-    def _abandon(self) -> None:
-        self._root._abandon()
+    def abandon(self) -> None:
+        self.root.abandon()
 
-    def _end(self, error: BaseException | None = None, end_ns: int | None = None) -> None:
-        recorder = self._root.recorder
+    def end(self, error: BaseException | None = None, end_ns: int | None = None) -> None:
+        recorder = self.root.recorder
         if recorder is None:
             return
         with guarded:
-            self._conversation.complete_root(self._root, recorder)
-        self._root.end(error, end_ns)
-        self._conversation = Conversation()
+            self.conversation.complete_root(self.root, recorder)
+        self.root.end(error, end_ns)
+        self.conversation = Conversation()
+
+
+def rollout_in(scope: Scope) -> OpenRollout | None:
+    rollout: OpenRollout | None = scope.rollout
+    return rollout
 
 
 class _CompiledRollout:
@@ -108,7 +141,23 @@ def rollout_trace_attr(
     group_id: Any = None,
     attributes: Mapping[str, Any] | None = None,
 ) -> Block[Rollout]:
-    """Trace the block as one rollout. `attributes` go on every span in it; `trace=False` records nothing in it."""
+    """Trace the block as one rollout, which is a trace of its own. Every span inside carries its identity.
+
+    `with rollout_trace_attr(...) as rollout` gives an object with `ref`, `set_input` and `set_output`.
+
+    Args:
+        sample_index: Which prompt of the data set this is. A number or any other id.
+        step: The training step. The default is that of the `training_step` around it.
+        rollout_n: Which of the prompt's rollouts in this step it is.
+        name: The root span's name.
+        validate: True for a validation rollout, which is kept apart from the training figures.
+        trace: False records nothing inside the block.
+        group_id: Names the rollouts whose rewards are compared. The default is made of the step and `sample_index`.
+        attributes: Values of your own, such as the data set's name. They go on every span inside.
+
+    Raises:
+        TypeError: If `attributes` is not a mapping.
+    """
     if is_compiling():
         return no_block(_CompiledRollout())
     if attributes is not None and not isinstance(attributes, Mapping):
@@ -126,17 +175,17 @@ def start_rollout(
     attributes: Mapping[str, Any] | None = None,
     input: Any = NOTHING,
     start_ns: int | None = None,
-) -> Rollout:
-    rollout = Rollout()
+) -> OpenRollout:
+    rollout = OpenRollout()
     try:
         return _start_root(rollout, name, identity, group_id, trace, attributes, input, start_ns)
     except BaseException as interruption:
-        rollout._root.end(interruption)
+        rollout.root.end(interruption)
         raise
 
 
 def _start_root(
-    rollout: Rollout,
+    rollout: OpenRollout,
     name: str,
     identity: Mapping[str, Any],
     group_id: Any,
@@ -144,30 +193,28 @@ def _start_root(
     attributes: Mapping[str, Any] | None,
     input: Any,
     start_ns: int | None,
-) -> Rollout:
+) -> OpenRollout:
     with guarded:
         if (recorder := lifecycle.recorder()) is None:
             return rollout
         context = get_current()
         outer = scope_in(context)
         stamped = _identity(recorder, outer, identity, group_id)
-        if outer.muted or not trace or not _is_admitted(stamped):
-            rollout._root = OpenSpan(context=with_scope(replace(outer, rollout=rollout, muted=True), context))
+        if outer.muted or not trace or not is_admitted(stamped):
+            rollout.root = OpenSpan(context=with_scope(replace(outer, rollout=rollout, muted=True), context))
             return rollout
-        recorder.before_rollout()
+        run = recorder.begin_rollout()
         extra = user_attributes(attributes, recorder.encoder, recorder.content_filter) if attributes else {}
-        scope = Scope(outer.attributes | extra | stamped, rollout, outer.anchors, False, active_mlflow_run(outer))
-        own: dict[str, Any] = {keys.KIND: "rollout", keys.OPERATION: "invoke_agent"}
-        if scope.mlflow_run_id:
-            own[keys.MLFLOW_RUN_ID] = scope.mlflow_run_id
+        scope = Scope(outer.attributes | extra | stamped, rollout, outer.anchors, False, tracker_runs(outer))
+        own: dict[str, Any] = {keys.KIND: "rollout", keys.OPERATION: "invoke_agent", **scope.tracker_runs}
         if input is not NOTHING and recorder.captures:
             own[keys.INPUT] = recorder.encoder.encode(input)
-            rollout._conversation.has_input = True
+            rollout.conversation.has_input = True
         context, links = as_new_trace(context, scope)
         start_ns = start_ns or time.time_ns()
-        root = rollout._root = start_with(recorder, context, scope, str(attribute_value(name)), own, links, start_ns)
+        root = rollout.root = start_with(recorder, context, scope, str(attribute_value(name)), own, links, start_ns)
         if root.recorder:
-            rollout._ref = Ref(recorder.run_ref, *hex_ids(root.span.get_span_context()), start_ns, stamped)
+            rollout._ref = Ref(run, *hex_ids(root.span.get_span_context()), start_ns, stamped)
         else:
             scope.muted = True
     return rollout
@@ -191,35 +238,20 @@ def _identity(recorder: Recorder, outer: Scope, given: Mapping[str, Any], group_
     return stamped
 
 
-def _is_admitted(identity: Mapping[str, Any]) -> bool:
-    """The first groups that this process sees in a step, whole. No random draw, so training's streams are untouched."""
-    limit = State.max_samples_per_step
-    if limit is None:
-        return True
-    groups = _admitted.setdefault((identity.get(keys.STEP), identity[keys.VALIDATE]), [])
-    if len(_admitted) > _REMEMBERED_STEPS:
-        _admitted.pop(next(iter(_admitted)), None)
-    group = identity[keys.GROUP_ID]
-    if group not in groups and len(groups) < limit:
-        groups.append(group)
-    return group in groups[:limit]
-
-
-def limit_samples(limit: int | None) -> None:
-    State.max_samples_per_step = limit
-    _admitted.clear()
-
-
 def set_reward(reward: Any, parts: Mapping[str, Any] | None = None) -> None:
-    """Give the current rollout its reward, and the named numbers that it is made of."""
+    """Give the current rollout its reward. After the rollout has ended, use `annotate`.
+
+    Args:
+        reward: One number, which may be a numpy or tensor scalar. NaN is kept, and None means no reward. Anything
+            else is left out with one warning.
+        parts: The named numbers that the reward is made of, such as {"format": 0.2, "accuracy": 1}.
+    """
     if is_compiling():
         return
     with guarded:
-        rollout = scope_in().rollout
+        rollout = rollout_in(scope_in())
         if rollout is None:
             if State.recorder is not None:
                 warn_once("set_reward", "set_reward outside a rollout records nothing; use annotate(rollout.ref, ...)")
-        elif rollout._root.recorder and rollout._pid == os.getpid():
-            rollout._root.set(reward_attributes(reward, parts))
         else:
-            annotate(rollout.ref, reward, parts=parts)
+            rollout.set_reward(reward, parts)

@@ -6,6 +6,7 @@ ending one is safe to repeat.
 
 import asyncio
 import concurrent.futures
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from types import TracebackType
@@ -13,15 +14,14 @@ from typing import Any
 
 from opentelemetry.context import Context, get_current
 from opentelemetry.trace import INVALID_SPAN, Link, Span, SpanContext, Status, StatusCode
-from opentelemetry.trace.propagation import _SPAN_KEY
 
 from otel_rollout._base import keys
-from otel_rollout._runtime import lifecycle
 from otel_rollout._base.guard import guarded
-from otel_rollout._runtime.lazy_tracer import DeferredSpan
 from otel_rollout._payload.content_filter import FilteredText
 from otel_rollout._payload.encoder import CutJsonText, JsonText
 from otel_rollout._payload.walk import clean_text
+from otel_rollout._runtime import lifecycle
+from otel_rollout._runtime.otel_private import SPAN_KEY, LazySpan
 from otel_rollout._runtime.recorder import Recorder
 from otel_rollout._runtime.scope import SCOPE_KEY, Scope, enter, leave, scope_in
 from otel_rollout._tracing.stacktrace import MAX_MESSAGE, format_error, text_of
@@ -45,7 +45,7 @@ class OpenSpan:
         self.failed = False
         self._token: Any = None
         self._put: Callable[[str, Any], None] = (
-            span.late_attributes.__setitem__ if type(span) is DeferredSpan else span.set_attribute
+            span.late_attributes.__setitem__ if type(span) is LazySpan else span.set_attribute
         )
 
     def __enter__(self) -> "OpenSpan":
@@ -66,7 +66,7 @@ class OpenSpan:
             self.end(interruption)
             raise
 
-    def _abandon(self) -> None:
+    def abandon(self) -> None:
         if get_current() is self.context:  # otherwise a block around it has restored an earlier one
             self.detach()
         self.fail("Interrupted", "the block was left without its exit being run", "interrupted")
@@ -142,14 +142,13 @@ class OpenSpan:
             return
         span: Any = self.span
         with guarded:
-            if getattr(span, "_end_time", None) is not None:  # an earlier call was interrupted
-                self._write_again()
-            else:
+            # It has ended already if an earlier call was interrupted.
+            if not (span.repeat_end() if type(span) is LazySpan else not span.is_recording()):
                 if error is not None:
                     self.record_error(error)
-                if type(span) is DeferredSpan and not span.is_built:
+                if type(span) is LazySpan and not span.is_built:
                     span.late_attributes[keys.OUTCOME] = "ok"
-                    span.end_unbuilt(end_ns)
+                    span.end_unbuilt(time.time_ns() if end_ns is None else end_ns)
                 else:
                     if not self.failed:
                         status = getattr(span, "status", None)  # the user may have set it through the OTel API
@@ -158,11 +157,6 @@ class OpenSpan:
         if recorder.decoder.jobs and (job := recorder.decoder.jobs.get(span.get_span_context().span_id)):
             recorder.decoder.submit(job)
         self.recorder = None
-
-    def _write_again(self) -> None:
-        """The journal ignores an end that it has. Other processors would export the span twice."""
-        if type(span := self.span) is DeferredSpan:
-            span.origin[0].journal.on_end(span)
 
 
 def start_with(
@@ -174,18 +168,18 @@ def start_with(
     links: Sequence[Link] = (),
     start_ns: int | None = None,
 ) -> OpenSpan:
-    """The hot path: the caller has the recorder and the scope, guards the call, and gives up `attributes`."""
+    """The hot path. The caller has the recorder and the scope already, and holds the guard."""
     attributes = {**recorder.base_attributes, **scope.attributes, **attributes}
     if type(attributes.get(keys.INPUT)) is CutJsonText:
         attributes[keys.CUT] = True
     span: Span
-    if deferring := recorder.deferred_tracer:
-        span = deferring.start_span(name, context, attributes, links, start_ns, scope.run)
+    if lazy_tracer := recorder.lazy_tracer:
+        span = lazy_tracer.start_span(name, context, attributes, links, start_ns, scope.run)
     else:
         span = recorder.tracer.start_span(name, context, attributes=attributes, links=links, start_time=start_ns)
     try:
-        inner = Context({**context, _SPAN_KEY: span, SCOPE_KEY: scope})
-        return OpenSpan(span, recorder if deferring or span.is_recording() else None, inner)
+        inner = Context({**context, SPAN_KEY: span, SCOPE_KEY: scope})
+        return OpenSpan(span, recorder if lazy_tracer or span.is_recording() else None, inner)
     except BaseException as interruption:
         OpenSpan(span, recorder if span.is_recording() else None).end(interruption)
         raise
@@ -193,7 +187,7 @@ def start_with(
 
 def as_new_trace(context: Context, scope: Scope) -> tuple[Context, list[Link]]:
     links = [Link(anchor, {keys.KIND: kind}) for kind, anchor in scope.anchors.items()]
-    return Context({**context, _SPAN_KEY: INVALID_SPAN, SCOPE_KEY: scope}), links
+    return Context({**context, SPAN_KEY: INVALID_SPAN, SCOPE_KEY: scope}), links
 
 
 def start_span(

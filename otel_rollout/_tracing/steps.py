@@ -1,6 +1,5 @@
 """Training steps, their phases and their metrics."""
 
-import sys
 import time
 from collections.abc import Mapping
 from dataclasses import replace
@@ -10,11 +9,11 @@ from opentelemetry.context import Context
 
 from otel_rollout._base import keys
 from otel_rollout._base.guard import guarded
-from otel_rollout._runtime.recorder import State
 from otel_rollout._base.settings import variable
+from otel_rollout._runtime.scope import scope_in, with_scope
 from otel_rollout._tracing.blocks import Block, SilentBlock, no_block
-from otel_rollout._runtime.scope import Scope, scope_in, with_scope
 from otel_rollout._tracing.spans import OpenSpan, start_span
+from otel_rollout._tracing.tracker_runs import tracker_runs
 from otel_rollout._tracing.values import as_number, attribute_value
 from otel_rollout._tracing.wrapping import is_compiling
 
@@ -22,19 +21,23 @@ _ROLLOUT_ATTRIBUTES = (keys.SAMPLE_INDEX, keys.ROLLOUT_N, keys.VALIDATE, keys.GR
 
 
 def training_step(step: int) -> Block[None]:
-    """One training step, as its own trace. Ops, actions and rollouts inside inherit the step."""
+    """Trace the block as one training step, which is a trace of its own.
+
+    Ops, pipeline actions and rollouts inside the block inherit the step's number, and rollouts link to the step.
+
+    Args:
+        step: The step's number.
+    """
     return no_block() if is_compiling() else SilentBlock(start_step, step)
 
 
 def phase(name: str) -> Block[None]:
-    """A timed part of a step, such as "gen" or "update_actor"."""
+    """Time the block as one part of a step. `summary` adds up the phases by name.
+
+    Args:
+        name: What the part is called, such as "gen" or "update_actor".
+    """
     return no_block() if is_compiling() else SilentBlock(start_span, name, "phase")
-
-
-def active_mlflow_run(scope: Scope) -> str | None:
-    fluent = sys.modules.get("mlflow.tracking.fluent")
-    run = fluent.active_run() if fluent and hasattr(fluent, "active_run") else None
-    return str(run.info.run_id) if run else scope.mlflow_run_id or State.mlflow_run_id
 
 
 def start_step(step: Any) -> OpenSpan:
@@ -43,14 +46,13 @@ def start_step(step: Any) -> OpenSpan:
         outer = scope_in()
         attributes = {key: value for key, value in outer.attributes.items() if key not in _ROLLOUT_ATTRIBUTES}
         anchors = {kind: anchor for kind, anchor in outer.anchors.items() if kind != "step"}
-        run_id = active_mlflow_run(outer)
-        scope = replace(outer, attributes=attributes, rollout=None, anchors=anchors, mlflow_run_id=run_id)
+        runs = tracker_runs(outer)
+        scope = replace(outer, attributes=attributes, rollout=None, anchors=anchors, tracker_runs=runs)
         inherited = {} if step is None else {keys.STEP: attribute_value(step)}
         context = with_scope(scope)
     if context is None:
         return OpenSpan()
-    own = {keys.MLFLOW_RUN_ID: run_id}
-    return start_span("training_step", "step", attributes=own, inherited=inherited, context=context, new_trace=True)
+    return start_span("training_step", "step", attributes=runs, inherited=inherited, context=context, new_trace=True)
 
 
 def numeric_metrics(metrics: Mapping[Any, Any], wait_for_device: bool = False, prefix: str = "") -> dict[str, float]:

@@ -6,10 +6,10 @@ from typing import Any
 import orjson
 
 from otel_rollout._base import keys
-from otel_rollout._journal.v1.lines import merge_text
+from otel_rollout._journal.span_record import merge_text
 from otel_rollout._payload import arrays
 from otel_rollout._payload.encoder import CutJsonText, Encoder
-from otel_rollout._tracing.text_cache import DecodedText
+from otel_rollout._runtime.decoder import DecodedText
 from otel_rollout._tracing.values import field_of
 
 # Far past any model's context. Copying more would cost time that grows with the excess.

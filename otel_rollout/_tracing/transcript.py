@@ -7,9 +7,10 @@ import orjson
 
 from otel_rollout._base import keys
 from otel_rollout._payload.encoder import JsonText
+from otel_rollout._runtime.decoder import DecodedText, Job
 from otel_rollout._runtime.recorder import Recorder
 from otel_rollout._tracing.spans import OpenSpan
-from otel_rollout._tracing.text_cache import DecodedText, Job, TextCache
+from otel_rollout._tracing.text_cache import TextCache
 from otel_rollout._tracing.tokens import MAX_TOKENS, added_text, drift_position, token_list
 
 MESSAGE_ARGUMENTS = ("messages", "raw_prompt")
@@ -68,6 +69,9 @@ class Conversation:
                 self.prompt_length, self.generated_ranges = prompt_length, []
             self.ids = ids
             self.generated_ranges.append((prompt_length, len(ids)))
+
+    def add_chat_turn(self, input: JsonText, output: JsonText) -> None:
+        self.first_chat_input, self.last_chat_turn = self.first_chat_input or input, (input, output)
 
     def set_tokens(self, prompt: list[int], response: list[int], mask: list[int]) -> None:
         """The framework's own account of the finished rollout, where 1 in `mask` is a token that the model wrote."""

@@ -6,14 +6,16 @@ import os
 import tempfile
 from typing import Any, ClassVar
 
-from otel_rollout._runtime import lifecycle
-from otel_rollout._runtime.session import Setup
+from otel_rollout._base.backends import MLFLOW_URI
 from otel_rollout._base.settings import VARIABLES, variable
-from otel_rollout._tracing.rollouts import limit_samples
+from otel_rollout._delivery.destinations import Destination
+from otel_rollout._runtime import lifecycle
+from otel_rollout._runtime.session import Options
+from otel_rollout._tracing.sample_limit import limit_samples
 
 
-def verl_default_mlflow_uri() -> str:
-    return "sqlite:///" + os.path.join(tempfile.gettempdir(), "mlruns.db")
+def verl_default_addresses() -> dict[str, str]:
+    return {MLFLOW_URI: "sqlite:///" + os.path.join(tempfile.gettempdir(), "mlruns.db")}
 
 
 class RolloutTraceConfig:
@@ -34,6 +36,7 @@ class RolloutTraceConfig:
 
     @classmethod
     def get_instance(cls) -> "RolloutTraceConfig":
+        """The one instance, whose attributes hold what `init` was given."""
         return cls()
 
     @classmethod
@@ -45,7 +48,15 @@ class RolloutTraceConfig:
         token2text: bool = False,
         max_samples_per_step_per_worker: int | None = None,
     ) -> None:
-        """With a backend, switch tracing on. The first call wins."""
+        """Take verl's settings. With a backend, switch tracing on. The first call wins.
+
+        Args:
+            project_name: The MLflow experiment or Weave project.
+            experiment_name: The `experiment_name` attribute of every span.
+            backend: An exporter's name, or None to leave tracing as the variables set it.
+            token2text: Whether to decode token ids.
+            max_samples_per_step_per_worker: How many prompts of each step this process traces. None is all.
+        """
         config = cls()
         if config._initialized:
             return
@@ -58,7 +69,7 @@ class RolloutTraceConfig:
             # False is also the default, so it yields to the variable.
             if token2text or not variable(VARIABLES["token2text"]):
                 given["token2text"] = bool(token2text)
-            lifecycle.switch_on(Setup(given, default_mlflow_uri=verl_default_mlflow_uri()))
+            lifecycle.switch_on(Options(given, default_addresses=verl_default_addresses()))
         elif session := lifecycle.session():
             session.suggest_names(project_name, experiment_name)
         limit_samples(limit)
@@ -68,6 +79,7 @@ class RolloutTraceConfig:
 
     @classmethod
     def get_backend(cls) -> str | None:
+        """The backend that `init` was given."""
         return cls().backend
 
     @classmethod
@@ -77,11 +89,12 @@ class RolloutTraceConfig:
             return None
         mlflow = importlib.import_module("mlflow")
         if not mlflow.is_tracking_uri_set() and (session := lifecycle.session()):
-            mlflow.set_tracking_uri(session.claim_run().default_mlflow_uri)
+            mlflow.set_tracking_uri(Destination.from_environment("mlflow", session.plan.claim()).address[MLFLOW_URI])
         return mlflow
 
     @classmethod
     def enable_token2text(cls) -> bool:
+        """Whether `init` asked for token ids to be decoded."""
         return cls().token2text
 
     @classmethod

@@ -1,171 +1,75 @@
 """A run, opened for queries."""
 
 import os
-import tempfile
-from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from otel_rollout._base.launch import default_directory
-from otel_rollout._journal.v1 import parquet
-from otel_rollout._journal.damage import Damage
-from otel_rollout._journal.layout import HostDir, RunDir, RunError, Segment, find_run
-from otel_rollout._journal.v1.raw import RawReader
-from otel_rollout._journal.reader import read_traces
-from otel_rollout._journal.v1.lines import SpanRecord
-from otel_rollout.analysis import _views
-from otel_rollout.analysis._trace import Trace, build_trace
-
-Row = dict[str, Any]
-Result = TypeVar("Result")
+from otel_rollout._journal.layout import RunDir, find_run
+from otel_rollout.analysis._database import Database, Row
+from otel_rollout.analysis._trace import Trace
 
 
 def open_run(directory: str | os.PathLike[str] | None = None, run_id: str | None = None) -> "Run":
-    """Open a run as it stands now. The defaults are OTEL_ROLLOUT_DIR, else ./rollout_traces, and the latest run.
+    """Open a run as it stands now, during training or after it. Close it, or use it in a `with` block.
+
+    Args:
+        directory: Where runs are kept, or one run's own folder. The default is OTEL_ROLLOUT_DIR, else ./rollout_traces.
+        run_id: The run's id. The default is the latest run.
 
     Raises:
-        RunError: if there is no such run, or its format is newer than this version reads.
+        RunError: If there is no such run, or its format is newer than this version reads.
     """
     return Run(find_run(Path(directory).expanduser() if directory else default_directory(), run_id))
 
 
 class Run:
-    """The views are spans, rollouts, reward_parts, groups, steps and metrics."""
+    """A run as it was when `open_run` opened it. docs/analysis.md describes its SQL views.
 
-    def __init__(self, run: RunDir, *, _live_payloads: bool = True) -> None:
+    Attributes:
+        run_id: The run's id.
+        path: The run's folder.
+    """
+
+    def __init__(self, run: RunDir) -> None:
         self.run_id = run.run_id
         self.path = run.path
-        self._dir = run
-        self._scratch = tempfile.TemporaryDirectory(prefix="otel_rollout_")
-        self._segments: dict[str, tuple[HostDir, Segment]] = {}
-        self._open_outcomes: dict[str, str] = {}
-        self._has_rollouts_table = False
-        self._damage = Damage()
-        self._live = self._stage_raw_segments(_live_payloads)
-        self._db = self._connect()
-        self._despite_damage(self._create_views)
-
-    def _connect(self) -> Any:
-        connection = parquet.connect(temp_directory=self._scratch.name)
-        connection.execute("SET parquet_metadata_cache = true")
-        return connection
-
-    def _despite_damage(self, action: Callable[[], Result]) -> Result:
-        """Damage inside a file shows only when a query reads that part. The file is then left out."""
-        try:
-            return action()
-        except (parquet.DatabaseError, UnicodeError) as error:
-            segments = [each for _, each in self._segments.values() if each.compacted and parquet.may_be_damage(error)]
-            if not (damaged := [segment for segment in segments if parquet.is_damaged(segment.path)]):
-                raise
-        for segment in damaged:
-            self._damage.add_file(segment)
-            del self._segments[segment.name]
-        self._db.close()
-        self._db, self._has_rollouts_table = self._connect(), False
-        if action != self._create_views:
-            self._create_views()
-        return action()
-
-    def _create_views(self) -> None:
-        files = [self._live, *(segment.path for _, segment in self._segments.values() if segment.compacted)]
-        self._db.execute(f"CREATE VIEW _stored AS FROM read_parquet({parquet.file_list(files)})")
-        self._db.execute(f"CREATE TABLE _rare_stored AS {_views.RARE_ROWS}")
-        self._db.execute(f"CREATE TABLE _late_steps AS {_views.LATE_STEPS}")
-        facts = (
-            parquet.literal(self.run_id),
-            "BIGINT" if self._rows(_views.SAMPLES_ARE_NUMBERS)[0]["numbers"] else "VARCHAR",
-            bool(self._rows("FROM _late_steps LIMIT 1")),
-        )
-        inner = {"_all": _views.completed("_stored", *facts), "_rare": _views.completed("_rare_stored", *facts)}
-        for name, query in (inner | _views.VIEWS).items():
-            self._db.execute(f'CREATE VIEW "{name}" AS {query}')
-
-    def _stage_raw_segments(self, payloads: bool) -> Path:
-        """One scratch file, shaped like a compacted segment, for all those that are not compacted yet."""
-        staging = parquet.Staging(Path(self._scratch.name, "live.tsv"))
-        for host in self._dir.hosts():
-            for segment in self._damage.whole_segments(host):
-                if not segment.compacted:
-                    outcome = self._open_outcomes[segment.name] = host.open_outcome(segment)
-                    try:
-                        with RawReader(segment.path) as reader:
-                            staging.add(segment.name, reader, payloads, outcome)
-                        self._damage.add_records(segment.path, reader.damaged)
-                    except FileNotFoundError:
-                        segment = host.segment(segment.name)
-                self._segments[segment.name] = (host, segment)
-        live = staging.path.with_suffix(".parquet")
-        with self._connect() as connection:
-            connection.execute(f"COPY ({staging.query()}) TO {parquet.literal(live)} (FORMAT parquet)")
-        staging.path.unlink()
-        return live
-
-    def _keep_rollouts(self) -> None:
-        """For callers that will ask many questions of them."""
-        if not self._has_rollouts_table:
-            self._query(f"DROP VIEW rollouts; CREATE TABLE rollouts AS {_views.ROLLOUTS}")
-            self._has_rollouts_table = True
-
-    def _query(self, query: str, parameters: Sequence[Any] = ()) -> list[Row]:
-        return self._despite_damage(lambda: self._rows(query, parameters))
-
-    def _rows(self, query: str, parameters: Sequence[Any] = ()) -> list[Row]:
-        result = self._db.execute(query, parameters or None)
-        names: list[str] = []
-        for name, *_ in result.description or ():
-            names.append(name if name not in names else f"{name}_{len(names)}")
-        return [dict(zip(names, values, strict=True)) for values in result.fetchall()]
+        self._database = Database(run, live_payloads=True)
 
     def sql(self, query: str, parameters: Sequence[Any] = ()) -> list[Row]:
-        """The rows of a DuckDB query, or of a view given by name. `parameters` fill its `?` marks.
+        """Run a DuckDB query, and return its rows as dicts.
+
+        Args:
+            query: SQL on the run's views, or just a view's name for all its rows.
+            parameters: The values for the query's `?` marks.
 
         Raises:
-            RunError: if DuckDB refuses the query.
+            RunError: If DuckDB refuses the query.
         """
-        try:
-            return self._query(_as_query(query), parameters)
-        except parquet.DatabaseError as error:
-            raise RunError(f"{error}\nThe views are {', '.join(_views.VIEWS)}.") from None
+        return self._database.user_query(query, parameters)
 
     def dataframe(self, query: str, parameters: Sequence[Any] = ()) -> Any:
-        """The same as `sql`, as a pandas DataFrame. It needs pandas."""
-        return self._despite_damage(lambda: self._db.execute(_as_query(query), parameters or None).df())
+        """The same as `sql`, but as a pandas DataFrame. It needs pandas."""
+        return self._database.dataframe(query, parameters)
 
     def trace(self, trace_id: str) -> Trace:
-        """One rollout's, or any other trace's, tree and transcript. The start of an id is enough."""
-        wanted = trace_id.strip().lower().removeprefix("tr-")
-        ids = self._query(
-            f"SELECT DISTINCT trace_id FROM _stored WHERE starts_with(trace_id, {parquet.literal(wanted)}) LIMIT 2"
-        )
-        if len(ids) != 1:
-            raise RunError(f"{'more than one' if ids else 'no'} trace in run {self.run_id} has an id like {trace_id!r}")
-        if (found := self._traces([ids[0]["trace_id"]]).get(ids[0]["trace_id"])) is None:
-            raise RunError(f"the trace {trace_id!r} is in a damaged file")
-        return found
+        """The span tree, transcript and reward of a rollout or of any other trace.
 
-    def _traces(self, trace_ids: Collection[str]) -> dict[str, Trace]:
-        records: dict[str, list[SpanRecord]] = defaultdict(list)
-        open_outcomes = {}
-        for row in self._query(f"SELECT DISTINCT segment FROM _stored WHERE {parquet.in_traces(set(trace_ids))}"):
-            for record in read_traces(*self._segments[row["segment"]], set(trace_ids), self._damage, include_open=True):
-                records[record.trace_id].append(record)
-                if record.end_ns is None:
-                    open_outcomes[record.span_id] = self._open_outcomes[row["segment"]]
-        return {trace_id: build_trace(found, open_outcomes) for trace_id, found in records.items()}
+        Args:
+            trace_id: The trace's id. Its first digits are enough, and MLflow's "tr-" may stand before them.
+
+        Raises:
+            RunError: If no trace matches, or more than one.
+        """
+        return self._database.trace(trace_id)
 
     def close(self) -> None:
-        self._db.close()
-        self._scratch.cleanup()
+        """Free the database and its scratch files."""
+        self._database.close()
 
     def __enter__(self) -> "Run":
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-
-def _as_query(query: str) -> str:
-    name = query.strip().lower()
-    return f'FROM "{name}"' if name in _views.VIEWS else query

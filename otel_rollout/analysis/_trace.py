@@ -7,7 +7,7 @@ from typing import Any
 
 from otel_rollout._base import keys
 from otel_rollout._journal.damage import DAMAGED_PAYLOAD
-from otel_rollout._journal.v1.lines import SpanRecord
+from otel_rollout._journal.span_record import SpanRecord
 
 
 @dataclass

@@ -1,6 +1,6 @@
 """The SQL behind the views. `_stored` is every segment's rows; docs/analysis.md describes the columns."""
 
-from otel_rollout._journal.v1.parquet import INPUT, OUTPUT
+from otel_rollout._journal.table import INPUT, OUTPUT
 
 FAILED = "outcome IN ('error', 'cancelled', 'interrupted')"
 # Tune trials, and experiments that share a run, each count their own steps.

@@ -8,11 +8,12 @@ from pathlib import Path
 
 import click
 
-from otel_rollout._runtime import lifecycle
-from otel_rollout._journal.layout import RunError
+from otel_rollout._base.backends import MLFLOW_URI
 from otel_rollout._base.settings import read_settings
-from otel_rollout._delivery.destinations import MLFLOW_URI
-from otel_rollout.analysis import open_run
+from otel_rollout._journal.layout import RunError, find_run
+from otel_rollout._runtime import lifecycle
+from otel_rollout._runtime.configure import configure
+from otel_rollout.analysis._database import Database
 from otel_rollout.analysis._queries.summary import summarise
 from otel_rollout.cli._demo_grpo import TOKENIZER, train
 from otel_rollout.cli._output import line
@@ -40,7 +41,7 @@ def demo(exporters: tuple[str, ...], directory: Path | None, steps: int) -> None
         exporters = ("mlflow",) if importlib.util.find_spec("mlflow") else ("none",)
         if exporters == ("none",):
             line("MLflow is not installed, so this run stays local. `pip install mlflow` adds it.")
-    lifecycle.configure(
+    configure(
         settings.project_name or "otel_rollout_demo",
         settings.experiment_name or "demo",
         exporters=exporters or None,
@@ -49,11 +50,11 @@ def demo(exporters: tuple[str, ...], directory: Path | None, steps: int) -> None
     )
     if (session := lifecycle.session()) is None:
         raise RunError("OTEL_SDK_DISABLED is true, so nothing would be traced: unset it")
-    launch, destinations = session.claim_run(), session.destinations()
+    launch, destinations = session.plan.claim(), session.plan.destinations()
     train(steps)
     lifecycle.shutdown()
 
-    with open_run(launch.directory, launch.run_id) as run:
+    with Database(find_run(Path(launch.directory), launch.run_id)) as run:
         print_summary(summarise(run))
         path, _ = write_report(run)
     line(f"\nReport: {path}")

@@ -14,24 +14,26 @@ from typing import Any
 import click
 
 from otel_rollout._base.launch import Launch, new_launch
-from otel_rollout._payload.secrets import redact
-from otel_rollout._runtime.run_writer import network_file_system
 from otel_rollout._base.settings import (
     SWITCH_VARIABLES,
     VARIABLES,
     Settings,
-    as_text,
+    as_variable,
     read_settings,
     sdk_disabled,
     switched_on,
     variable,
 )
-from otel_rollout._export.backend import ThirdParty, describe
 from otel_rollout._delivery.destinations import NOT_SHIPPED, Destination, address_variables, problem_with
+from otel_rollout._export.backend import ThirdParty
+from otel_rollout._export.errors import describe
+from otel_rollout._hooks import loader
+from otel_rollout._journal.files import network_file_system
+from otel_rollout._payload.secrets import redact
+from otel_rollout._shipper.exporters import build_exporter
 from otel_rollout.cli._options import json_option
 from otel_rollout.cli._output import print_json, table_of
 from otel_rollout.cli._trial_run import SPAN_NAME, deliver_locally, deliver_to
-from otel_rollout._hooks import loader
 
 Row = dict[str, Any]
 _BACKEND_PREFIXES = ("OTEL_", "MLFLOW_TRACKING_", "WANDB_API_KEY")
@@ -47,7 +49,7 @@ def _settings(settings: Settings, launch: Launch, complaints: list[str]) -> Iter
         value = shown.get(name, getattr(settings, name))
         is_wrong = any(complaint.startswith(f"{key}=") for complaint in complaints)
         source = "variable" if variable(key) and not is_wrong else "default"
-        yield {"setting": key, "value": None if value is None else redact(as_text(value)), "source": source}
+        yield {"setting": key, "value": None if value is None else redact(as_variable(value)), "source": source}
     addresses = {key for name in settings.exporters for key in address_variables(name)}
     for key in sorted(set(os.environ) - set(VARIABLES.values())):
         if key in addresses or key.startswith(_BACKEND_PREFIXES):
@@ -64,6 +66,8 @@ def _integrations() -> Iterator[Row]:
             row["version"] = next((each.version for each in importlib.metadata.distributions(name=name)), "unknown")
             missing = "; ".join(integration.missing())
             row["state"] = f"applies, but cannot trace: {missing}" if missing else "applies"
+            if hasattr(integration, "was_tested_with") and not integration.was_tested_with(row["version"]):
+                row["state"] += " (this version was not tested)"
             if loader.is_disabled(name):
                 row["state"] = f"switched off by {VARIABLES['disabled_integrations']}"
         yield row
@@ -109,8 +113,8 @@ def _backend_check(name: str, launch: Launch, send: bool) -> Row:
         return _check(name, False, problem)
     destination = Destination.from_environment(name, launch)
     try:
-        backend = destination.build("otel_rollout")
-        backend._check()
+        backend = build_exporter(destination, "otel_rollout")
+        backend.check()
     except Exception as error:
         return _check(str(destination), False, describe(error))
     if send:

@@ -13,16 +13,12 @@ from typing import Any, NamedTuple
 
 import click
 from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
+from rich.progress import MofNCompleteColumn
+from rich.progress import Progress as Bars
 
-from otel_rollout._base.guard import warn_once
 from otel_rollout._base.launch import new_launch
-from otel_rollout._journal.damage import Damage
-from otel_rollout._journal.layout import HEARTBEAT_STALE_S, RunDir, RunError
-from otel_rollout._journal.v1.raw import RawReader, close_open_spans
-from otel_rollout._journal.reader import SpanCounter
+from otel_rollout._base.log import warn_once
 from otel_rollout._base.settings import VARIABLES, parse_names, read_settings, variable
-from otel_rollout._export.backend import Unavailable, describe
 from otel_rollout._delivery.destinations import (
     NOT_SHIPPED,
     Destination,
@@ -30,9 +26,15 @@ from otel_rollout._delivery.destinations import (
     launches_by_destination,
     problem_with,
 )
-from otel_rollout._shipper.sender import Lane
-from otel_rollout._delivery.progress import Ledger
-from otel_rollout.analysis import Run
+from otel_rollout._delivery.progress import Progress
+from otel_rollout._export.errors import Unavailable, describe
+from otel_rollout._journal.damage import Damage
+from otel_rollout._journal.formats import close_open_spans, open_raw
+from otel_rollout._journal.layout import HEARTBEAT_STALE_S, RunDir, RunError
+from otel_rollout._journal.reader import SpanCounter
+from otel_rollout._shipper.sender import Sender
+from otel_rollout.analysis._database import Database
+from otel_rollout.analysis._queries.rollouts import matching_trace_ids
 from otel_rollout.cli._options import json_option, reads_run
 from otel_rollout.cli._output import line, print_json
 
@@ -84,9 +86,9 @@ def _close_open(run_dir: RunDir, close: bool) -> None:
     for host in run_dir.hosts():
         for segment in host.raw_segments():
             outcome = host.open_outcome(segment)
-            with contextlib.suppress(FileNotFoundError), RawReader(segment.path) as reader:
+            with contextlib.suppress(FileNotFoundError), open_raw(segment) as reader:
                 if close and outcome == "unknown":
-                    counts["closed"] += close_open_spans(segment.path, host.writer_file(segment.writer), seal=False)
+                    counts["closed"] += close_open_spans(host, segment, seal=False)
                 else:
                     counts[outcome] += len(reader.open)
                 Damage().add_records(segment.path, reader.damaged)
@@ -109,51 +111,49 @@ def _persist(attempt: Callable[[], bool], progress: Callable[[], float]) -> None
             time.sleep(max(0.125 * 2**failures, error.retry_after_s if isinstance(error, Unavailable) else 0))
 
 
-def _send(run_dir: RunDir, target: _Target, selected: set[str] | None, bars: Progress) -> dict[str, Any]:
+def _send(run_dir: RunDir, target: _Target, selected: set[str] | None, bars: Bars) -> dict[str, Any]:
     destination = target.destination
     result: dict[str, Any] = {"exporter": destination.name, "destination": str(destination), "error": None}
     result |= {"sent": 0, "rejected": 0, "backlog": 0, "damaged": 0}
     bar = bars.add_task(destination.name, total=None)
-    lanes = []
+    senders = []
     for host in run_dir.hosts():
-        ledger = Ledger(host, destination, target.launch_ids)
-        lane = Lane(ledger, lambda text: warn_once(text, text), lambda count: bars.advance(bar, count))
+        progress = Progress(host, destination, target.launch_ids)
+        sender = Sender(progress, lambda text: warn_once(text, text), lambda count: bars.advance(bar, count))
         if target.launch_ids is None:
-            ledger.note(whole_run=True)
-        elif not ledger.state().get("whole_run"):
-            ledger.note(launch_ids=sorted({*target.launch_ids, *ledger.state().get("launch_ids", ())}))
+            progress.note(whole_run=True)
+        elif not progress.state().get("whole_run"):
+            progress.note(launch_ids=sorted({*target.launch_ids, *progress.state().get("launch_ids", ())}))
         if selected is None:
-            lane.postpone_rejected()
-        lanes.append((lane, SpanCounter(host).count()))
-    waiting = sum(lane.ledger.totals(counts)["backlog"] for lane, counts in lanes)
+            sender.postpone_rejected()
+        senders.append((sender, SpanCounter(host).count()))
+    waiting = sum(sender.progress.totals(counts)["backlog"] for sender, counts in senders)
     bars.update(bar, total=None if selected else waiting)
 
     def done() -> float:
         return next(task.completed for task in bars.tasks if task.id == bar)
 
     try:
-        # Twice, since a failure on one host makes spans on another owed.
-        for lane, _ in lanes * (2 if destination.ratio < 1 else 1):
-            _persist(lane.drain if selected is None else functools.partial(lane.send_traces, selected), done)
-        for lane, _ in lanes:
-            _persist(lane.send_postponed, done)
+        # Twice, since a failure on one host means that skipped spans on another must be sent.
+        for sender, _ in senders * (2 if destination.ratio < 1 else 1):
+            _persist(sender.drain if selected is None else functools.partial(sender.send_traces, selected), done)
+        for sender, _ in senders:
+            _persist(sender.send_postponed, done)
     except Exception as error:
         result["error"] = describe(error)
-    for lane, counts in lanes:
-        after = lane.ledger.totals(counts)
-        result["sent"] += lane.accepted
+    for sender, counts in senders:
+        after = sender.progress.totals(counts)
+        result["sent"] += sender.accepted
         result["rejected"] += after["rejected"]
         result["damaged"] += after["damaged"]
         result["backlog"] += after["backlog"] if selected is None else 0
         if not result["error"]:
-            lane.ledger.note(failing=False)
-        lane.close()
+            sender.progress.note(failing=False)
+        sender.close()
     return result
 
 
-def _send_all(
-    run_dir: RunDir, targets: list[_Target], selected: set[str] | None, bars: Progress
-) -> list[dict[str, Any]]:
+def _send_all(run_dir: RunDir, targets: list[_Target], selected: set[str] | None, bars: Bars) -> list[dict[str, Any]]:
     """Exporters side by side, but one exporter's addresses in turn: it reads them from the environment."""
 
     def send(name: str) -> list[dict[str, Any]]:
@@ -190,13 +190,11 @@ def export(run_dir: RunDir, as_json: bool, names: tuple[str, ...], where: str | 
     _close_open(run_dir, close_open)
     selected = None
     if where:
-        with Run(run_dir, _live_payloads=False) as run:
-            selected = {row["trace_id"] for row in run.sql(f"SELECT trace_id FROM rollouts WHERE ({where}\n)")}
+        with Database(run_dir) as run:
+            selected = matching_trace_ids(run, where)
         click.echo(f"{len(selected)} rollouts match.", err=True)
     stderr = Console(stderr=True)
-    bars = Progress(
-        *Progress.get_default_columns(), MofNCompleteColumn(), console=stderr, disable=not stderr.is_terminal
-    )
+    bars = Bars(*Bars.get_default_columns(), MofNCompleteColumn(), console=stderr, disable=not stderr.is_terminal)
     try:
         with bars:
             results = _send_all(run_dir, targets, selected, bars)

@@ -5,27 +5,14 @@ from typing import Any
 import click
 
 from otel_rollout._journal.layout import RunDir, RunError
-from otel_rollout.analysis import Run
-from otel_rollout.analysis._queries.groups import first_difference
+from otel_rollout.analysis._database import Database
+from otel_rollout.analysis._queries.groups import group_across_steps, group_in_step
 from otel_rollout.analysis._trace import message_text
-from otel_rollout.cli._options import json_option, reads_run, rollout_filter
+from otel_rollout.cli._options import json_option, reads_run
 from otel_rollout.cli._output import as_text, print_json, table, table_of
 
 _SIDE_BY_SIDE = 4
 _MESSAGE_SHOWN = 400
-
-
-def _one_step(run: Run, chosen: str) -> list[dict[str, Any]]:
-    rows = run.sql(f"FROM rollouts WHERE {chosen} ORDER BY trial, group_id, rollout_n, start_ns")
-    traces = run._traces([row["trace_id"] for row in rows]) if rows else {}
-    rows = [row for row in rows if row["trace_id"] in traces]  # the others are in a damaged file
-    for row in rows:
-        first = next(other for other in rows if (other["trial"], other["group_id"]) == (row["trial"], row["group_id"]))
-        trace = traces[row["trace_id"]]
-        row["first_difference"] = first_difference(traces[first["trace_id"]], trace)
-        row["compared_with"] = None if first is row else first["rollout_n"]
-        row["transcript"] = trace.transcript
-    return rows
 
 
 def _difference_text(row: dict[str, Any]) -> str | None:
@@ -67,16 +54,12 @@ def _print_step(rows: list[dict[str, Any]]) -> None:
 @click.option("--validation", is_flag=True, help="Look among validation rollouts, not training ones.")
 def group(run_dir: RunDir, as_json: bool, sample: str, step: int | None, validation: bool) -> None:
     """One prompt's rollouts side by side, or that prompt across training."""
-    chosen = f"{rollout_filter(step=step, sample_index=sample)} AND validate = {validation}"
-    with Run(run_dir, _live_payloads=False) as run:
-        if step is None:
-            rows = run.sql(f"""
-                SELECT *, (SELECT list(reward ORDER BY rollout_n) FROM rollouts WHERE {chosen} AND rollouts.group_id =
-                           groups.group_id AND rollouts.step IS NOT DISTINCT FROM groups.step
-                           AND rollouts.trial IS NOT DISTINCT FROM groups.trial) AS rewards
-                FROM groups WHERE {chosen} ORDER BY trial, step""")
-        else:
-            rows = _one_step(run, chosen)
+    with Database(run_dir) as run:
+        rows = (
+            group_across_steps(run, sample, validation)
+            if step is None
+            else group_in_step(run, sample, step, validation)
+        )
     if not rows:
         where = "" if step is None else f" in step {step}"
         raise RunError(

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from otel_rollout._base.guard import printable
+from otel_rollout._base.log import is_debugging, printable
 from otel_rollout._journal.layout import RunError
 
 _COMMANDS = ("run", "demo", "doctor", "export", "runs", "summary", "status", "show", "group", "sql", "report")
@@ -35,6 +35,8 @@ class _Commands(click.Group):
         except BrokenPipeError:
             raise
         except (RunError, OSError) as error:
+            if is_debugging():
+                raise
             raise click.ClickException(printable(str(error))) from None
 
 

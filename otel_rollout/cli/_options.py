@@ -32,11 +32,3 @@ def reads_run(command: Command) -> Command:
         return command(run_dir=find_run(directory, run_id and run_id.strip()), **options)
 
     return with_run
-
-
-def rollout_filter(**wanted: object) -> str:
-    """SQL that picks the rollouts with these values; None matches any."""
-    from otel_rollout._journal.v1.parquet import literal
-
-    given = {column: str(value).strip() for column, value in wanted.items() if value is not None}
-    return " AND ".join(f"{column}::VARCHAR = {literal(value)}" for column, value in given.items()) or "true"

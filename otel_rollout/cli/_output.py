@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from otel_rollout._base.guard import printable
+from otel_rollout._base.log import printable
 from otel_rollout._payload.walk import non_finite_name
 
 

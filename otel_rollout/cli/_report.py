@@ -6,15 +6,15 @@ from pathlib import Path
 import click
 
 from otel_rollout._journal.layout import RunDir
-from otel_rollout.analysis import Run
+from otel_rollout.analysis._database import Database
 from otel_rollout.analysis._report import render_report
 from otel_rollout.cli._options import json_option, reads_run
 from otel_rollout.cli._output import line, print_json
 
 
-def write_report(run: Run, output: Path | None = None, steps: Sequence[int] = ()) -> tuple[Path, list[str]]:
+def write_report(run: Database, output: Path | None = None, steps: Sequence[int] = ()) -> tuple[Path, list[str]]:
     page, detailed = render_report(run, steps)
-    output = (output or run.path / "report.html").absolute()
+    output = (output or run.run_dir.path / "report.html").absolute()
     output.write_bytes(page.encode())
     return output, detailed
 
@@ -28,7 +28,7 @@ def write_report(run: Run, output: Path | None = None, steps: Sequence[int] = ()
 @click.option("--step", "steps", type=int, multiple=True, help="Give detail to this step. May be repeated.")
 def report(run_dir: RunDir, as_json: bool, output: Path | None, steps: tuple[int, ...]) -> None:
     """Write one HTML file, under 20 MB, that opens offline."""
-    with Run(run_dir, _live_payloads=False) as run:
+    with Database(run_dir) as run:
         path, detailed = write_report(run, output, steps)
     if as_json:
         print_json({"path": path, "bytes": path.stat().st_size, "detailed_steps": detailed})

@@ -12,11 +12,11 @@ import click
 
 from otel_rollout._base.guard import guarded
 from otel_rollout._base.launch import inherited_launch, new_launch
-from otel_rollout._journal.layout import RunDir
-from otel_rollout._base.settings import VARIABLES, as_text, parse_names, parse_run_id, read_settings
+from otel_rollout._base.settings import VARIABLES, as_variable, parse_names, parse_run_id, read_settings
 from otel_rollout._delivery.destinations import problem_with
 from otel_rollout._delivery.spawn import ShipperStarter
 from otel_rollout._delivery.wait import Delivery
+from otel_rollout._journal.layout import RunDir
 from otel_rollout.cli._child import run_child
 
 
@@ -36,7 +36,7 @@ def exporter_names(context: object, option: object, values: Sequence[str]) -> tu
 def run(exporters: tuple[str, ...], directory: Path | None, run_id: str | None, command: tuple[str, ...]) -> None:
     """Run COMMAND with tracing on, passing on signals and its exit status."""
     given = {"exporters": exporters, "directory": directory, "run_id": run_id}
-    os.environ.update({VARIABLES[name]: as_text(value) for name, value in given.items() if value})
+    os.environ.update({VARIABLES[name]: as_variable(value) for name, value in given.items() if value})
     settings = read_settings()
     launch = inherited_launch(settings) or new_launch(settings)
     os.environ.update(launch.variables())

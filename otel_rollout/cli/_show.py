@@ -6,52 +6,17 @@ from typing import Any
 import click
 
 from otel_rollout._base import keys
-from otel_rollout._journal.layout import RunDir, RunError
-from otel_rollout._delivery.progress import all_ledgers
-from otel_rollout.analysis import Run, Span, Trace
+from otel_rollout._journal.layout import RunDir
+from otel_rollout.analysis import Span, Trace
+from otel_rollout.analysis._database import Database
+from otel_rollout.analysis._queries.rollouts import PICKS, backend_links, find_rollout
 from otel_rollout.analysis._trace import message_text
-from otel_rollout.cli._options import json_option, reads_run, rollout_filter
+from otel_rollout.cli._options import json_option, reads_run
 from otel_rollout.cli._output import as_text, line, print_json
 
-_ORDERS = {
-    "worst": ("reward IS NOT NULL", "isfinite(reward), reward, failed_spans DESC"),
-    "best": ("isfinite(reward)", "reward DESC, failed_spans"),
-    # One that is still running may be the slowest of all.
-    "slowest": ("NOT batch_timed", "coalesce(duration_s, (epoch_us(now()) * 1000 - start_ns) / 1e9) DESC"),
-}
 _ROLE_STYLES = {"assistant": "bold blue", "tool": "bold yellow"}
 _PAYLOAD_SHOWN = 300
 _MESSAGE_SHOWN = 4000
-
-
-def _choose(run: Run, chosen: str, pick: str | None) -> str:
-    if pick:
-        able, order = _ORDERS[pick]
-        rows = run.sql(f"SELECT trace_id FROM rollouts WHERE {chosen} AND {able} ORDER BY {order}, start_ns LIMIT 1")
-    else:
-        rows = run.sql(
-            f"SELECT trace_id, rollout_n FROM spans WHERE kind = 'rollout' AND {chosen} ORDER BY start_ns LIMIT 9"
-        )
-    if not rows:
-        needs = {"slowest": " with a time of its own", None: ""}.get(pick, " with a reward")
-        raise RunError(f"run {run.run_id} has no such rollout{needs}; `otel-rollout summary` lists the steps")
-    if len(rows) > 1:
-        some = ", ".join(f"{row['trace_id'][:12]} (rollout {row['rollout_n']})" for row in rows[:8])
-        raise RunError(
-            f"several rollouts match: add --sample, --rollout, --worst, --best or --slowest, or give an id: {some}"
-        )
-    return str(rows[0]["trace_id"])
-
-
-def _links(run_dir: RunDir, trace: Trace) -> dict[str, str]:
-    return {
-        "jaeger" if ledger.destination.name == "otlp" else ledger.destination.name: link.replace(
-            "{trace_id}", trace.trace_id
-        ).replace("{span_id}", trace.root.span_id)
-        for host in run_dir.hosts()
-        for ledger in all_ledgers(host)
-        if (link := ledger.state().get("link"))
-    }
 
 
 def _print_tree(root: Span) -> None:
@@ -114,19 +79,16 @@ def _print_trace(trace: Trace, links: dict[str, str]) -> None:
 @click.option("--slowest", is_flag=True, help="The longest time.")
 def show(run_dir: RunDir, trace_id: str | None, as_json: bool, validation: bool, **given: Any) -> None:
     """One rollout: its spans, conversation, tool calls and reward. Name it by TRACE_ID or by the options."""
-    picks = [name for name in _ORDERS if given.pop(name)]
+    picks = [name for name in PICKS if given.pop(name)]
     by_options = bool(picks) or any(value is not None for value in given.values())
     if len(picks) > 1 or by_options == bool(trace_id):
         raise click.UsageError("give a trace id, or --step --sample --rollout, or one of --worst, --best and --slowest")
-    chosen = rollout_filter(
-        step=given["step"], sample_index=given["sample"], rollout_n=given["rollout"], trial=given["trial"]
-    )
-    with Run(run_dir, _live_payloads=False) as run:
-        trace = run.trace(
-            trace_id or _choose(run, f"{chosen} AND validate = {validation}", picks[0] if picks else None)
-        )
+    wanted = {"step": given["step"], "sample_index": given["sample"], "rollout_n": given["rollout"]}
+    with Database(run_dir) as run:
+        pick = picks[0] if picks else None
+        trace = run.trace(trace_id or find_rollout(run, pick, **wanted, trial=given["trial"], validate=validation))
     if as_json:
         identity = {key: trace.root.attributes.get(key) for key in keys.IDENTITY}
-        print_json({**identity, **dataclasses.asdict(trace), "links": _links(run_dir, trace)})
+        print_json({**identity, **dataclasses.asdict(trace), "links": backend_links(run_dir, trace)})
     else:
-        _print_trace(trace, _links(run_dir, trace))
+        _print_trace(trace, backend_links(run_dir, trace))

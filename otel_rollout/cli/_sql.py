@@ -6,9 +6,9 @@ from typing import Any
 
 import click
 
-from otel_rollout._base.guard import printable
+from otel_rollout._base.log import printable
 from otel_rollout._journal.layout import RunDir
-from otel_rollout.analysis import Run
+from otel_rollout.analysis._database import Database
 from otel_rollout.cli._options import json_option, reads_run
 from otel_rollout.cli._output import as_text, line, print_json, table
 
@@ -37,9 +37,9 @@ def sql(run_dir: RunDir, query: str, as_json: bool, as_csv: bool) -> None:
         raise click.UsageError("choose one of --json and --csv")
     # Under an ASCII locale, Python reads the UTF-8 of an argument as lone surrogates.
     query = query.encode(errors="surrogateescape").decode(errors="replace")
-    with Run(run_dir) as run:
-        rows = run.sql(query)
-        columns = list(rows[0]) if rows else [name for name, *_ in run._db.description or ()]
+    with Database(run_dir, live_payloads=True) as run:
+        rows = run.user_query(query)
+        columns = list(rows[0]) if rows else run.last_columns()
     if as_json:
         print_json(rows)
     elif as_csv:

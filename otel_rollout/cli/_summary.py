@@ -4,10 +4,10 @@ from typing import Any
 
 import click
 
-from otel_rollout._journal.layout import RunDir, RunError
-from otel_rollout.analysis import Run
-from otel_rollout.analysis._report.data import evenly
+from otel_rollout._journal.layout import RunDir
+from otel_rollout.analysis._database import Database
 from otel_rollout.analysis._queries.summary import summarise
+from otel_rollout.analysis._report.data import evenly
 from otel_rollout.cli._options import json_option, reads_run
 from otel_rollout.cli._output import as_text, line, print_json, table, table_of
 
@@ -64,12 +64,6 @@ def print_summary(found: dict[str, Any]) -> None:
 @click.option("--step", type=int, help="Only this step.")
 def summary(run_dir: RunDir, as_json: bool, step: int | None) -> None:
     """Rewards, failures and time by step, then verdicts in plain words."""
-    with Run(run_dir, _live_payloads=False) as run:
+    with Database(run_dir) as run:
         found = summarise(run, step)
-        if step is not None and not (found["steps"] or found["validation"] or found["phases"]):
-            (known,) = run.sql("SELECT min(step) AS low, max(step) AS high FROM spans")
-            there = (
-                "it has no steps" if known["low"] is None else f"its steps go from {known['low']} to {known['high']}"
-            )
-            raise RunError(f"run {run.run_id} has no step {step}; {there}")
     (print_json if as_json else print_summary)(found)

@@ -5,7 +5,7 @@ from typing import Any
 from otel_rollout._runtime import lifecycle
 from otel_rollout._tracing.blocks import Nested
 from otel_rollout._tracing.steps import phase, record_metrics
-from otel_rollout._hooks.patch import Hook, Integration, before
+from otel_rollout.integrations import Hook, Integration, before
 
 
 def _on_trackers(backend: Any, trackers: Any, experiment_name: Any = None, *args: Any, **kwargs: Any) -> None:
@@ -29,10 +29,16 @@ def _timed(original: Any) -> Any:
 _BACKEND = "finetrainers.parallel.base"
 INTEGRATION = Integration(
     "finetrainers",
-    "finetrainers 0.2.0",
+    ("0.2.0", "0.2.0"),
     [
-        Hook(_BACKEND, "BaseParallelBackend.initialize_trackers", before(_on_trackers), "the experiment's name"),
-        Hook(_BACKEND, "BaseParallelBackend.log", before(_on_log), "metrics"),
-        Hook("finetrainers.trackers", "BaseTracker.timed", _timed, None),
+        Hook(
+            _BACKEND,
+            "BaseParallelBackend.initialize_trackers",
+            before(_on_trackers),
+            "the experiment's name",
+            "self trackers experiment_name",
+        ),
+        Hook(_BACKEND, "BaseParallelBackend.log", before(_on_log), "metrics", "self metrics step"),
+        Hook("finetrainers.trackers", "BaseTracker.timed", _timed, None, "self name"),
     ],
 )

@@ -11,13 +11,13 @@ from opentelemetry.trace import SpanContext
 
 from otel_rollout._tracing.actions import action_span, record_event, record_result, span_of
 from otel_rollout._tracing.spans import OpenSpan
-from otel_rollout._hooks.patch import Hook, Integration, before
+from otel_rollout.integrations import Hook, Integration, before
 
 _BASE, _PIPELINE = "qianfan.trainer.base", "qianfan.trainer.pipeline"
 
 
 @dataclass
-class _Trail:
+class _ActionTracing:
     """Kept beside the action, not on it: qianfan serialises its actions."""
 
     span: OpenSpan | None = None
@@ -26,35 +26,35 @@ class _Trail:
     handed_over: contextvars.Context | None = None
 
 
-_trails: dict[int, _Trail] = {}
+_tracings: dict[int, _ActionTracing] = {}
 
 
-def _trail(action: Any) -> _Trail:
-    if id(action) not in _trails:
-        _trails[id(action)] = _Trail()
-        weakref.finalize(action, _trails.pop, id(action), None)
-    return _trails[id(action)]
+def _tracing_of(action: Any) -> _ActionTracing:
+    if id(action) not in _tracings:
+        _tracings[id(action)] = _ActionTracing()
+        weakref.finalize(action, _tracings.pop, id(action), None)
+    return _tracings[id(action)]
 
 
 def _traced(kind: str, method: str) -> Any:
     def wrap(original: Any) -> Any:
         def run(self: Any, *args: Any, **kwargs: Any) -> Any:
-            trail = _trail(self)
+            tracing = _tracing_of(self)
             if span_of(self) is not None:  # super().exec(), or resume() calling exec_from()
                 return original(self, *args, **kwargs)
-            if trail.handed_over is not None:
-                context, trail.handed_over = trail.handed_over, None
+            if tracing.handed_over is not None:
+                context, tracing.handed_over = tracing.handed_over, None
                 return context.run(run, self, *args, **kwargs)
             input = kwargs.get("input", args[0] if args else None)
-            with action_span(self, kind, method, input, trail.last_attempt if method == "resume" else None) as span:
-                trail.span = span
-                trail.last_attempt = span.span.get_span_context() if span.recorder else None
+            with action_span(self, kind, method, input, tracing.last_attempt if method == "resume" else None) as span:
+                tracing.span = span
+                tracing.last_attempt = span.span.get_span_context() if span.recorder else None
                 if (kind, method) == ("pipeline", "exec"):
-                    trail.handed_over = contextvars.copy_context()
+                    tracing.handed_over = contextvars.copy_context()
                 try:
                     output = original(self, *args, **kwargs)
                 finally:
-                    trail.span = trail.handed_over = None
+                    tracing.span = tracing.handed_over = None
                 record_result(span, None if output is self else output)
                 return output
 
@@ -88,18 +88,18 @@ def _on_action(action: Any, *args: Any, **kwargs: Any) -> None:
 
 def _start(original: Any) -> Any:
     def start(self: Any, *args: Any, **kwargs: Any) -> Any:
-        trail = _trail(self)
-        trail.handed_over = contextvars.copy_context()
+        tracing = _tracing_of(self)
+        tracing.handed_over = contextvars.copy_context()
         try:
             return original(self, *args, **kwargs)
         finally:
-            trail.handed_over = None  # the forked child has its own copy
+            tracing.handed_over = None  # the forked child has its own copy
 
     return start
 
 
 def _on_event(action: Any, state: Any, msg: Any = "", data: Any = None) -> None:
-    if span := _trail(action).span:
+    if span := _tracing_of(action).span:
         name = getattr(state, "value", state)
         record_event(span, state, msg, None if name == "Done" else data or None)
         if name == "Stopped":
@@ -113,11 +113,11 @@ def _on_error_event(action: Any, e: Any) -> None:
 _PIPELINES, _ACTIONS = "pipelines", "actions"
 INTEGRATION = Integration(
     "qianfan",
-    "qianfan 0.4.12",
+    ("0.4.12", "0.4.12"),
     [
         Hook(_BASE, "BaseAction.__init__", before(_on_action), _ACTIONS),
-        Hook(_BASE, "BaseAction.action_event", before(_on_event), "events"),
-        Hook(_BASE, "BaseAction.action_error_event", before(_on_error_event), "events"),
+        Hook(_BASE, "BaseAction.action_event", before(_on_event), "events", "self state msg data"),
+        Hook(_BASE, "BaseAction.action_error_event", before(_on_error_event), "events", "self e"),
         *(
             Hook(_PIPELINE, f"Pipeline.{method}", _traced("pipeline", method), _PIPELINES)
             for method in ("exec", "exec_from", "resume")

@@ -5,13 +5,11 @@ from typing import Any
 
 from otel_rollout._base.guard import guarded
 from otel_rollout._tracing.propagation import trace_headers
-from otel_rollout._hooks.patch import Hook, Integration
+from otel_rollout.integrations import Hook, Integration
 
 
 def _generate(original: Any) -> Any:
     parameters = list(inspect.signature(original).parameters)
-    if "trace_headers" not in parameters:
-        return None
 
     def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
         with guarded:
@@ -27,6 +25,15 @@ def _generate(original: Any) -> Any:
 
 INTEGRATION = Integration(
     "vllm",
-    "the V1 engine's interface",
-    [Hook("vllm.v1.engine.async_llm", "AsyncLLM.generate", _generate, "the engine's spans inside rollouts")],
+    ("0.24", "0.24"),
+    [
+        Hook(
+            "vllm.v1.engine.async_llm",
+            "AsyncLLM.generate",
+            _generate,
+            "the engine's spans inside rollouts",
+            "self * trace_headers",
+            None,
+        )
+    ],
 )

@@ -8,8 +8,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from otel_rollout._base.guard import warn_once
 from otel_rollout._base.interruptions import reraise_interruption
+from otel_rollout._base.log import warn_once
 from otel_rollout._export.sdk_spans import hex_ids, span_context
 from otel_rollout._tracing.actions import action_span, error_in, record_event, record_result, span_of
 from otel_rollout._tracing.spans import OpenSpan

@@ -5,9 +5,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from otel_rollout._base import keys
-from otel_rollout._base.guard import guarded, warn_once
+from otel_rollout._base.guard import guarded
 from otel_rollout._base.interruptions import ignoring, reraise_interruption
-from otel_rollout._export.backend import describe
+from otel_rollout._base.log import warn_once
+from otel_rollout._export.errors import describe
 from otel_rollout._tracing.blocks import Block, no_block
 from otel_rollout._tracing.spans import start_span
 from otel_rollout._tracing.wrapping import is_compiling
@@ -82,8 +83,8 @@ class _Timing:
                     self._tracker._add_up(_MAX_PENDING_TIMERS // 2)
         self._span.__exit__(kind, error, None)
 
-    def _abandon(self) -> None:
-        self._span._abandon()
+    def abandon(self) -> None:
+        self._span.abandon()
 
 
 def _with_timings(log: Callable[..., None]) -> Any:

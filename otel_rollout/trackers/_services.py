@@ -9,12 +9,12 @@ from typing import Any
 
 import orjson
 
-from otel_rollout._runtime import lifecycle
-from otel_rollout._journal.files import sqlite_first_use
+from otel_rollout._base import keys
+from otel_rollout._base.settings import as_variable, parse_names, variable
 from otel_rollout._payload.encoder import Encoder
-from otel_rollout._runtime.recorder import State
-from otel_rollout._base.settings import as_text, parse_names, variable
+from otel_rollout._runtime import lifecycle
 from otel_rollout._tracing.steps import numeric_metrics, record_metrics
+from otel_rollout._tracing.tracker_runs import own_tracker_runs
 from otel_rollout.trackers._base import BaseTracker, DummyTracker, SequentialTracker, surviving
 
 Config = Mapping[str, Any] | None
@@ -61,6 +61,8 @@ class MlflowTracker(BaseTracker):
     """Logs to a new MLflow run, to which rollouts are linked. It leaves MLflow's global state alone."""
 
     def __init__(self, experiment_name: str, log_dir: Folder | None = None, config: Config = None) -> None:
+        from otel_rollout_exporters.mlflow.sqlite_lock import sqlite_first_use
+
         self._mlflow = _import("mlflow")
         uri = variable("MLFLOW_TRACKING_URI") or "sqlite:///" + os.path.abspath("mlflow.db")
         if self._mlflow.is_tracking_uri_set():
@@ -76,7 +78,7 @@ class MlflowTracker(BaseTracker):
             self._mlflow.entities.Param(_mlflow_name(key), str(value)[:6000]) for key, value in masked.items()
         ]
         self._client.log_batch(self.run_id, params=parameters)
-        State.mlflow_run_id = self.run_id
+        own_tracker_runs[keys.MLFLOW_RUN_ID] = self.run_id
 
     def log(self, metrics: Mapping[str, Any], step: int) -> None:
         now_ms = int(time.time() * 1000)
@@ -90,7 +92,7 @@ class MlflowTracker(BaseTracker):
     def finish(self) -> None:
         if not self._finished:
             self._finished = True
-            State.mlflow_run_id = None
+            own_tracker_runs.pop(keys.MLFLOW_RUN_ID, None)
             self._client.set_terminated(self.run_id)
 
 
@@ -113,7 +115,7 @@ def initialize_trackers(
         ValueError: for any other name.
         ImportError: if a tracker's package is not installed.
     """
-    names = parse_names(trackers if isinstance(trackers, str) else as_text(list(trackers)))
+    names = parse_names(trackers if isinstance(trackers, str) else as_variable(list(trackers)))
     if unknown := [name for name in names if name not in _TRACKERS]:
         raise ValueError(f"unknown tracker {unknown[0]!r}: use {', '.join(_TRACKERS)}")
     for name in set(names) & {"wandb", "mlflow"}:

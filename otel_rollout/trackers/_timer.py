@@ -5,7 +5,7 @@ import sys
 import time
 from typing import Any
 
-from otel_rollout._base.guard import warn_once
+from otel_rollout._base.log import warn_once
 
 
 class TimerDevice(str, enum.Enum):

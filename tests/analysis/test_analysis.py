@@ -7,9 +7,11 @@ import sys
 import pytest
 from click.testing import CliRunner
 
+from otel_rollout._journal.layout import find_run
 from otel_rollout.analysis import open_run
-from otel_rollout.analysis._report import data as report_data
+from otel_rollout.analysis._database import Database
 from otel_rollout.analysis._queries.verdicts import count_stragglers
+from otel_rollout.analysis._report import data as report_data
 from otel_rollout.cli import main
 from tests.support import sample_run
 from tests.support.sample_run import HOSTILE
@@ -206,7 +208,7 @@ def test_a_run_with_no_rollouts_or_with_named_samples_opens(work):
 
 
 def test_the_report_keeps_to_its_size_by_choosing_steps(runs, monkeypatch):
-    with open_run(runs) as run:
+    with Database(find_run(runs, None)) as run:
         whole = report_data.report_data(run, ())
         monkeypatch.setattr(report_data, "MAX_DATA_BYTES", len(report_data.to_json(whole)) // 2)
         smaller, chosen = report_data.report_data(run, ()), report_data.report_data(run, [1])

@@ -73,12 +73,12 @@ def test_a_thread_that_dies_is_noticed(work, receiver, method):
     (work.path / "site/sitecustomize.py").write_text(f"""
 import os
 if os.environ.get("OTEL_SDK_DISABLED"):
-    from otel_rollout._shipper.sender_thread import Courier
-    real = Courier.{method}
+    from otel_rollout._shipper.sender_thread import SenderThread
+    real = SenderThread.{method}
     def once(self):
-        Courier.{method} = real
+        SenderThread.{method} = real
         raise SystemExit("gone")
-    Courier.{method} = once
+    SenderThread.{method} = once
 """)
     work.add_to_path(work.path / "site")
     (told,) = notices(work.python(ONE + "assert flush(60)").stderr)

@@ -6,9 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from otel_rollout import rollout_trace_attr, rollout_trace_op, set_reward
-from otel_rollout._journal.v1 import parquet
-from otel_rollout._journal.v1 import writer
 from otel_rollout._journal.layout import RunDir
+from otel_rollout._journal.v1 import parquet, writer
 from otel_rollout._journal.v1.raw import RawReader, close_open_spans
 from otel_rollout.analysis import RunError, open_run
 from otel_rollout.testing import capture_spans
@@ -24,7 +23,7 @@ def journal():
         for value in ODD[:-1]:
             with rollout_trace_attr(1, 2, 3):
                 echo(value)
-        return captured._session.recording().host.raw_segments()[0].path.read_bytes()
+        return captured._session.writer().host.raw_segments()[0].path.read_bytes()
 
 
 def read(folder, data):
@@ -67,7 +66,7 @@ def test_segments_rotate_keep_rollouts_whole_and_compact_without_loss(captured, 
     for value in [*ODD, *ODD]:
         with rollout_trace_attr(1, 2, 3, name="odd\tname\n"):
             echo(value), echo(value), set_reward(float("nan"), {"a": 1})
-    host = captured._session.recording().host
+    host = captured._session.writer().host
     *closed, _ = host.raw_segments()
     assert len(closed) > 4
     for segment in closed:

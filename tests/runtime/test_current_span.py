@@ -8,7 +8,7 @@ from opentelemetry.sdk.trace import Span
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from otel_rollout import rollout_trace_attr, rollout_trace_op, set_reward, training_step
-from otel_rollout._runtime.lazy_tracer import DeferredSpan
+from otel_rollout._runtime.otel_private import LazySpan
 from otel_rollout.testing import capture_spans
 
 
@@ -19,7 +19,7 @@ def captured(request, monkeypatch):
     with capture_spans() as capture:
         yield capture
         span = rollout_trace_op(trace.get_current_span)()
-        assert isinstance(span, DeferredSpan) == (request.param == "deferred")
+        assert isinstance(span, LazySpan) == (request.param == "deferred")
 
 
 def test_it_reads_as_an_sdk_span_during_and_after_the_op(captured):

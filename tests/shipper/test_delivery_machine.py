@@ -10,15 +10,15 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
-from otel_rollout._journal.v1 import parquet
-from otel_rollout._journal.v1 import lines
+from otel_rollout._delivery.destinations import Destination
+from otel_rollout._delivery.progress import Progress
+from otel_rollout._export.backend import Backend
+from otel_rollout._export.errors import Refused, Rejected, Unavailable
 from otel_rollout._journal.layout import LaunchDir, RunDir
 from otel_rollout._journal.reader import SpanCounter
+from otel_rollout._journal.v1 import lines, parquet
 from otel_rollout._journal.v1.writer import Writer
-from otel_rollout._export.backend import Backend, Refused, Rejected, Unavailable
-from otel_rollout._delivery.destinations import Destination
-from otel_rollout._shipper.sender import Lane
-from otel_rollout._delivery.progress import Ledger
+from otel_rollout._shipper.sender import Sender
 
 
 class Killed(BaseException):
@@ -33,10 +33,10 @@ class Scripted(Backend):
         self.taken = collections.Counter()
         self.may_repeat = self.is_mended = False
 
-    def _check(self):
+    def check(self):
         pass
 
-    def _send(self, spans):
+    def send(self, spans):
         answer = self.answers.popleft() if self.answers else "ok"
         names = set() if self.is_mended else {span.name for span in spans}
         if answer == "503":
@@ -59,8 +59,7 @@ class Delivery(RuleBasedStateMachine):
         (run := RunDir(self.folder / "run")).create()
         self.host = run.host()
         self.host.create()
-        self.backend = backend = Scripted()
-        self.destination = type("Given", (Destination,), {"build": lambda self, project: backend})("otlp", {})
+        self.backend = Scripted()
         self.names = {}
         self.writer = None
         self.new_writer()
@@ -74,7 +73,9 @@ class Delivery(RuleBasedStateMachine):
 
     @rule()
     def restart_sender(self):
-        self.lane = Lane(Ledger(self.host, self.destination), lambda message: None)
+        self.sender = Sender(
+            Progress(self.host, Destination("otlp", {})), lambda message: None, build=lambda *_: self.backend
+        )
 
     @rule(names=st.lists(st.sampled_from(["good"] * 5 + ["refused", "crashes"]), min_size=1, max_size=12))
     def record(self, names):
@@ -82,8 +83,8 @@ class Delivery(RuleBasedStateMachine):
             span_id = f"{len(self.names) + 1:016x}"
             self.names[span_id] = name
             segment, ids = self.writer.hold(None), (3 * span_id).encode()
-            segment.append(records.format_record(records.START, ids, {"name": name, "time": 1, "attributes": {}}))
-            segment.append(records.format_record(records.END, ids, {"time": 2}), 1)
+            segment.append(lines.format_record(lines.START, ids, {"name": name, "time": 1, "attributes": {}}))
+            segment.append(lines.format_record(lines.END, ids, {"time": 2}), 1)
             self.writer.release(segment)
 
     @rule(answers=st.lists(st.sampled_from(["ok", "500", "500", "503", "timed out", "killed"]), max_size=12))
@@ -95,7 +96,7 @@ class Delivery(RuleBasedStateMachine):
         for action in ["drain", "send_postponed"] * times:
             try:
                 with contextlib.suppress(Unavailable, RuntimeError):
-                    getattr(self.lane, action)()
+                    getattr(self.sender, action)()
             except Killed:
                 self.restart_sender()
 
@@ -105,7 +106,7 @@ class Delivery(RuleBasedStateMachine):
             parquet.compact(self.host, segment)
 
     def totals(self):
-        return self.lane.ledger.totals(SpanCounter(self.host).count())
+        return self.sender.progress.totals(SpanCounter(self.host).count())
 
     def named(self, name):
         return {span_id for span_id, its_name in self.names.items() if its_name == name}
@@ -127,7 +128,7 @@ class Delivery(RuleBasedStateMachine):
             assert set(self.backend.taken) == self.named("good")
 
             self.backend.is_mended = True
-            self.lane.postpone_rejected()
+            self.sender.postpone_rejected()
             self.restart_sender()
             self.send(1)
             assert set(self.backend.taken) == set(self.names)

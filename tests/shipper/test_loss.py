@@ -9,10 +9,10 @@ import threading
 import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 
+from otel_rollout._base.settings import Settings
 from otel_rollout._journal import files
 from otel_rollout._journal.layout import RunDir
-from otel_rollout._base.settings import Settings
-from otel_rollout._shipper.maintenance import Upkeep
+from otel_rollout._shipper.maintenance import Maintenance
 from tests.support.workspace import ROOT, notices
 
 TEN = "op = rollout_trace_op(abs)\nfor i in range(10): op(i)\n"
@@ -133,7 +133,7 @@ def test_the_disk_check_reads_other_hosts_figures_and_not_their_files(tmp_path, 
     files.write_json(other.disk_usage, {"host": 7000})
     walked, scandir = [], os.scandir
     monkeypatch.setattr(os, "scandir", lambda path: walked.append(str(path)) or scandir(path))
-    Upkeep(own, Settings()).tidy({}, hurry=False)
+    Maintenance(own, Settings()).run({}, hurry=False)
     assert files.read_json(own.disk_usage)["run"] == 7000
     assert not [path for path in walked if path.startswith(str(other.path))]
 

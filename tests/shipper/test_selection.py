@@ -3,7 +3,7 @@
 import collections
 import sys
 
-from otel_rollout._shipper.sender_thread import Pace
+from otel_rollout._shipper.sender_thread import LagDetector
 from tests.support.workspace import eventually, notices
 
 GROUPS = """
@@ -75,7 +75,7 @@ def test_a_local_run_goes_to_a_new_backend_once_however_it_is_asked(work, receiv
 
 def test_only_a_steady_lag_gets_a_suggested_ratio():
     def verdict(samples):
-        pace = Pace()
+        pace = LagDetector()
         return [pace.share_that_keeps_up(*sample) for sample in samples][-1]
 
     assert verdict([(1000 * i, 500 * i) for i in range(1, 8)]) == 0.45

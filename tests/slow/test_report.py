@@ -31,8 +31,8 @@ def test_the_report_works_offline_and_keeps_text_as_text(work):
         assert click("reward", 0, 0.9) == ("Step 1, 4 rollouts.", "3")
         assert click("phases", 1, 0.5) == ("Step 2, 4 rollouts.", "3")
         assert click("swimlane", 2, 15)[1] in ("1", "2")
-        for lane in range(14):
-            click("swimlane", 0.75, lane)  # one of these shows a tooltip with the hostile tool's name
+        for sender in range(14):
+            click("swimlane", 0.75, sender)  # one of these shows a tooltip with the hostile tool's name
         assert click("heat", 0, 1) == ("Step 1, 4 rollouts.", "0")
         assert (page.title(), page.locator("img").count()) == ("Run sample", 0)
     assert (problems, requests) == ([], [f"file://{path}"])

@@ -1,8 +1,8 @@
 """A run with known answers. Its times are given, not measured, so no test depends on the machine's speed."""
 
 from otel_rollout import annotate, configure, set_reward, shutdown
-from otel_rollout._tracing.rollouts import start_rollout
 from otel_rollout._runtime.scope import inside
+from otel_rollout._tracing.rollouts import start_rollout
 from otel_rollout._tracing.spans import start_span
 
 HOSTILE = "=1+1 \x1b[2J\x1b]0;x\x07 [bold red]markup[/] </script><img src=x onerror=\"document.title='hacked'\"> <!--"
@@ -15,7 +15,7 @@ def rollout(step, sample, number, reward, tool_s=0.5, fails=False, answer="4", v
     question = {"role": "user", "content": f"question {sample}"}
     made = start_rollout("episode", identity, None, input={"messages": [question]}, start_ns=began)
     ended = began + int((0.5 + tool_s) * SECOND)
-    with inside(made._root.context):
+    with inside(made.root.context):
         usage = {"gen_ai.usage.input_tokens": 10, "gen_ai.usage.output_tokens": 2, **(attributes or {})}
         start_span("generate", "llm", attributes=usage, start_ns=began).end(end_ns=began + SECOND // 2)
         name = HOSTILE if answer == HOSTILE else "lookup"
@@ -25,7 +25,7 @@ def rollout(step, sample, number, reward, tool_s=0.5, fails=False, answer="4", v
         tool.end(KeyError(answer) if fails else None, ended)
         set_reward(reward, {"format": reward and 0.25})
     made.set_output({"messages": [question, {"role": "assistant", "content": f"The answer is {answer}"}]})
-    made._end(end_ns=ended)
+    made.end(end_ns=ended)
     return made.ref
 
 

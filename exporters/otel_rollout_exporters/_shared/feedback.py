@@ -6,9 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from otel_rollout._base import keys
-from otel_rollout._journal.v1.lines import SpanRecord
-from otel_rollout._payload.walk import non_finite_name
+from otel_rollout._export import SpanRecord, keys, non_finite_name
 
 
 @dataclass(frozen=True)

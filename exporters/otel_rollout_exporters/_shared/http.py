@@ -5,8 +5,7 @@ from typing import Any, TypeVar
 
 import requests
 
-from otel_rollout._payload.secrets import remember_credential
-from otel_rollout._export.backend import Refused, TooLarge, Unavailable
+from otel_rollout._export import Refused, TooLarge, Unavailable, remember_credential
 
 Item = TypeVar("Item")
 _MAX_RETRY_AFTER_S = 60

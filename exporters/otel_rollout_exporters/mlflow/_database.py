@@ -5,13 +5,11 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from otel_rollout._journal.files import sqlite_file, sqlite_first_use
-from otel_rollout._journal.v1.lines import SpanRecord
-from otel_rollout._export.sdk_spans import to_readable
-from otel_rollout._export.backend import Refused, Unavailable
+from otel_rollout._export import Refused, SpanRecord, Unavailable, to_readable
 from otel_rollout_exporters._shared.feedback import Feedback
 from otel_rollout_exporters.mlflow._store import SOURCE, STAMP, assessment_id, require_active
 from otel_rollout_exporters.mlflow._translate import INPUTS, OUTPUTS
+from otel_rollout_exporters.mlflow.sqlite_lock import sqlite_file, sqlite_first_use
 
 _CONTENT_ERRORS = ("INVALID_PARAMETER_VALUE",)
 _DIALECTS = ("sqlite", "postgresql", "mysql", "mssql")

@@ -3,12 +3,8 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from otel_rollout._base import keys
-from otel_rollout._journal.v1.lines import SpanRecord
-from otel_rollout._base.settings import variable
-from otel_rollout._export.backend import Backend, Refused, Rejected, Unavailable, describe
+from otel_rollout._export import Backend, Refused, Rejected, SpanRecord, Unavailable, describe, keys, variable
 from otel_rollout_exporters._shared.feedback import feedback_in
-from otel_rollout_exporters._project import project_for
 from otel_rollout_exporters.mlflow._store import Store, assessment_id
 from otel_rollout_exporters.mlflow._translate import translate
 
@@ -37,22 +33,22 @@ class MlflowSpanExporter(Backend):
             self._opened = Server(self._uri) if self._uri.lower().startswith("http") else Database(self._uri)
         return self._opened
 
-    def _check(self) -> None:
+    def check(self) -> None:
         if self._experiment_id:
             self._store.check_experiment(self._experiment_id)
         else:
             self._store.check_access()
 
-    def _send(self, spans: Sequence[SpanRecord]) -> Rejected:
+    def send(self, spans: Sequence[SpanRecord]) -> Rejected:
         try:
             if not self._experiment_id:
-                name = self._experiment_name or self._project or project_for(spans[0])
+                name = self._experiment_name or self.project_for(spans[0])
                 self._experiment_id = self._store.find_or_create_experiment(name)
             # Every time: MLflow takes spans for a deleted experiment, where nobody would see them.
-            self._check()
+            self.check()
         except Refused as error:
             raise Unavailable(f"cannot open the experiment: {error}") from None
-        self._link_template = (
+        self.link_template = (
             f"{self._store.ui_url}/#/experiments/{self._experiment_id}/traces?selectedEvaluationId=tr-{{trace_id}}"
         )
         self._store.log_spans(self._experiment_id, [translate(span) for span in spans])
@@ -83,4 +79,4 @@ class MlflowSpanExporter(Backend):
                 for begin in range(0, len(trace_ids), _TRACES_PER_CALL):
                     self._store.link_to_run(trace_ids[begin : begin + _TRACES_PER_CALL], run_id)
             except Exception as error:  # the run may be in another store; the traces themselves are in
-                self._tell(f"traces could not be linked to the MLflow run {run_id}: {describe(error)}")
+                self.tell(f"traces could not be linked to the MLflow run {run_id}: {describe(error)}")

@@ -6,9 +6,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from otel_rollout._journal.v1.lines import SpanRecord
-from otel_rollout._payload.secrets import MASK, without_url_credentials
-from otel_rollout._base.settings import variable
+from otel_rollout._export import MASK, SpanRecord, variable, without_url_credentials
 from otel_rollout_exporters._shared.feedback import Feedback
 from otel_rollout_exporters._shared.http import Http
 from otel_rollout_exporters._shared.protobuf import encode_requests

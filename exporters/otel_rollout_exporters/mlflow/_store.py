@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-from otel_rollout._journal.v1.lines import SpanRecord
-from otel_rollout._export.backend import Unavailable
+from otel_rollout._export import SpanRecord, Unavailable
 from otel_rollout_exporters._shared.feedback import Feedback
 
 SOURCE = "otel_rollout"

@@ -4,8 +4,7 @@ import dataclasses
 
 import orjson
 
-from otel_rollout._base import keys
-from otel_rollout._journal.v1.lines import STATUS_OK, SpanRecord
+from otel_rollout._export import STATUS_OK, SpanRecord, keys
 from otel_rollout_exporters._shared.feedback import json_safe
 
 INPUTS, OUTPUTS = "mlflow.spanInputs", "mlflow.spanOutputs"

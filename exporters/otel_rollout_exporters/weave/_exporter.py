@@ -7,13 +7,10 @@ from urllib.parse import quote
 
 import orjson
 
-from otel_rollout._journal.v1.lines import SpanRecord
-from otel_rollout._base.settings import variable
-from otel_rollout._export.backend import Backend, Refused, Rejected, Unavailable, describe
+from otel_rollout._export import Backend, Refused, Rejected, SpanRecord, Unavailable, describe, variable
 from otel_rollout_exporters._shared.feedback import Feedback, feedback_in
 from otel_rollout_exporters._shared.http import Http, in_batches
-from otel_rollout_exporters._project import project_for
-from otel_rollout_exporters.weave._translate import as_text, call_json, op_id
+from otel_rollout_exporters.weave._translate import call_json, op_id, without_references
 
 _MAX_REQUEST_BYTES = 8 << 20
 _MAX_FEEDBACK_TEXT = 500
@@ -58,7 +55,7 @@ class WeaveSpanExporter(Backend):
         data = body if isinstance(body, bytes) else orjson.dumps(body)
         return self._http.call("POST", path, data=data, headers={"Content-Type": "application/json"}).json()
 
-    def _check(self) -> None:
+    def check(self) -> None:
         try:
             if self._project_id:
                 self._post_calls([])
@@ -87,7 +84,7 @@ class WeaveSpanExporter(Backend):
                 f"cannot open the project {name!r} ({describe(error)}); check WANDB_ENTITY and {_CREDENTIALS_HINT}"
             ) from None
         self._project_id = f"{entity}/{project}"
-        self._link_template = urls.redirect_call(entity, project, "SPAN_ID").replace("SPAN_ID", "{span_id}")
+        self.link_template = urls.redirect_call(entity, project, "SPAN_ID").replace("SPAN_ID", "{span_id}")
 
     def _op_ref(self, name: str) -> str:
         """Weave's own filters and op pages need a reference to an op object, not a bare name."""
@@ -111,9 +108,9 @@ class WeaveSpanExporter(Backend):
                 raise Refused(str(error)) from None
             raise
 
-    def _send(self, spans: Sequence[SpanRecord]) -> Rejected:
+    def send(self, spans: Sequence[SpanRecord]) -> Rejected:
         if not self._project_id:
-            self._open_project(self._wanted_project or self._project or project_for(spans[0]))
+            self._open_project(self._wanted_project or self.project_for(spans[0]))
         calls = [call_json(span, self._project_id, self._op_ref(span.name)) for span in spans]
         for batch in in_batches(calls, len, _MAX_REQUEST_BYTES):
             self._post_calls(batch)
@@ -145,5 +142,5 @@ class WeaveSpanExporter(Backend):
             "project_id": self._project_id,
             "weave_ref": self._call_ref(feedback),
             "feedback_type": feedback.name,
-            "payload": orjson.Fragment(as_text(orjson.dumps({"value": value}))),
+            "payload": orjson.Fragment(without_references(orjson.dumps({"value": value}))),
         }

@@ -7,9 +7,7 @@ from typing import Any
 
 import orjson
 
-from otel_rollout._base import keys
-from otel_rollout._journal.v1.lines import SpanRecord, storable
-from otel_rollout._export.backend import cut_to_fit
+from otel_rollout._export import SpanRecord, cut_to_fit, keys, storable
 
 # The server replaces values in a row past 3.5 MiB, which it measures with spaces and escapes added.
 _MAX_CALL_BYTES = 2_400_000
@@ -23,13 +21,13 @@ def op_id(name: str) -> str:
     return re.sub(r"[._-]{2,}", "-", re.sub(r"[^\w.]+", "-", name)).strip("-_")[:_MAX_OP_NAME] or "span"
 
 
-def as_text(json_text: bytes) -> bytes:
+def without_references(json_text: bytes) -> bytes:
     """Weave reads a string that starts like a reference as one, or fails the request. A zero-width space stops that."""
     return _REFERENCE.sub('"\u200b'.encode(), json_text) if b":///" in json_text else json_text
 
 
 def _fragment(value: Any) -> orjson.Fragment:
-    return orjson.Fragment(as_text(value if isinstance(value, bytes) else orjson.dumps(storable(value))))
+    return orjson.Fragment(without_references(value if isinstance(value, bytes) else orjson.dumps(storable(value))))
 
 
 def _nested(attributes: dict[str, Any]) -> dict[str, Any]:

@@ -1,107 +1,24 @@
-"""The journal's records, and the span that readers put together from them.
+"""The records of a raw segment.
 
 A record is one line: RS, type, trace id, span id, JSON header, TAB, input, TAB, output, LF. JSON holds none of these
 separators, so a reader finds the next record after a torn one.
 """
 
-import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
 import orjson
 
-from otel_rollout._base import keys
-from otel_rollout._base.interruptions import reraise_interruption
-from otel_rollout._payload.walk import clean_text, non_finite_name
+from otel_rollout._journal.span_record import dump_json
 
 SEPARATOR = b"\x1e"
 HEAD, START, END, TEXT, INTERRUPTED, SEAL = b"H", b"S", b"E", b"T", b"X", b"Z"
 IDS_LENGTH = 48
 NO_IDS = b"0" * IDS_LENGTH
-STATUS_UNSET, STATUS_OK, STATUS_ERROR = 0, 1, 2
-
-_NUMERIC_PREFIXES = (keys.REWARD, keys.ANNOTATION_PREFIX)
-_NON_FINITE_NAMES = {"NaN", "Infinity", "-Infinity"}
-
-
-@dataclass(slots=True)
-class SpanRecord:
-    trace_id: str
-    span_id: str
-    parent_id: str | None
-    name: str
-    start_ns: int
-    end_ns: int | None
-    attributes: dict[str, Any]
-    resource: dict[str, Any]
-    # JSON text, or empty.
-    input: bytes = b""
-    output: bytes = b""
-    status: int = STATUS_UNSET
-    message: str = ""
-    events: list[dict[str, Any]] = field(default_factory=list)
-    links: list[dict[str, Any]] = field(default_factory=list)
-    span_kind: int = 0
-    library: str = keys.LIBRARY
-    # False for a span that the application's own provider exports.
-    exported: bool = True
-    # Its place among the spans that ended in its segment.
-    position: int = -1
-
-    @property
-    def kind(self) -> str | None:
-        return self.attributes.get(keys.KIND)
-
-    @property
-    def failed(self) -> bool:
-        return self.status == STATUS_ERROR
-
-    @property
-    def outcome(self) -> str:
-        if self.end_ns is None:
-            return "open"
-        return str(self.attributes.get(keys.OUTCOME) or ("error" if self.failed else "ok"))
-
-    @property
-    def payload_bytes(self) -> int:
-        return len(self.input) + len(self.output)
-
-
-def storable(value: Any) -> Any:
-    """Attribute values that JSON or a backend would refuse or silently change, made readable."""
-    if isinstance(value, str):
-        return clean_text(value)
-    if isinstance(value, float):
-        return float(value) if math.isfinite(value) else non_finite_name(value)
-    if isinstance(value, int):
-        return value if -(2**63) <= value < 2**63 else str(value)
-    if isinstance(value, Mapping):
-        return {clean_text(str(key)): storable(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [storable(item) for item in value]
-    return value if value is None else repr(value)
-
-
-def dump_header(header: Mapping[str, Any]) -> bytes:
-    try:
-        data = orjson.dumps(header)
-        if b"null" not in data:  # which is how orjson writes NaN
-            return data
-    except TypeError as error:
-        reraise_interruption(error)
-    return orjson.dumps(storable(header))
-
-
-def restore_numbers(attributes: dict[str, Any]) -> dict[str, Any]:
-    for key, value in attributes.items():
-        if type(value) is str and value in _NON_FINITE_NAMES and key.startswith(_NUMERIC_PREFIXES):
-            attributes[key] = float(value)
-    return attributes
 
 
 def format_record(kind: bytes, ids: bytes, header: Mapping[str, Any], input: bytes = b"", output: bytes = b"") -> bytes:
-    return b"".join((SEPARATOR, kind, ids, dump_header(header), b"\t", input, b"\t", output, b"\n"))
+    return b"".join((SEPARATOR, kind, ids, dump_json(header), b"\t", input, b"\t", output, b"\n"))
 
 
 def parse_record(line: bytes) -> tuple[dict[str, Any], bytes, bytes]:
@@ -109,13 +26,3 @@ def parse_record(line: bytes) -> tuple[dict[str, Any], bytes, bytes]:
     input_end = line.index(b"\t", header_end + 1)
     header = orjson.loads(line[2 + IDS_LENGTH : header_end])
     return header, line[header_end + 1 : input_end], line[input_end + 1 : -1]
-
-
-def merge_text(output: bytes, text: bytes) -> bytes:
-    """Add the members of the object `text` to an output without parsing its token ids."""
-    if text in (b"", b"{}"):
-        return output
-    if output in (b"", b"{}"):
-        return text
-    opening = output[:-1] if output.startswith(b"{") else b'{"value":' + output
-    return opening + b"," + text[1:]

@@ -10,13 +10,14 @@ import orjson
 
 from otel_rollout._base import keys
 from otel_rollout._base.interruptions import ignoring, reraise_interruption
-from otel_rollout._journal.v1 import lines
 from otel_rollout._journal.damage import DAMAGED_PAYLOAD
-from otel_rollout._journal.v1.lines import SpanRecord, format_record, parse_record
+from otel_rollout._journal.span_record import STATUS_ERROR, STATUS_UNSET, SpanRecord, merge_text, restore_numbers
+from otel_rollout._journal.v1 import lines
+from otel_rollout._journal.v1.lines import format_record, parse_record
 
 Extent = tuple[int, int]
 _TEXT_FOLLOWS = b'{"text_follows"'
-_HEADER_AT = 2 + records.IDS_LENGTH
+_HEADER_AT = 2 + lines.IDS_LENGTH
 
 
 @dataclass(slots=True)
@@ -85,7 +86,7 @@ class RawReader:
         for line in file:
             if not line.endswith(b"\n"):
                 break
-            begin = line.rfind(records.SEPARATOR)  # anything before it is a torn record
+            begin = line.rfind(lines.SEPARATOR)  # anything before it is a torn record
             is_whole = begin >= 0 and line.find(b"\0", begin) < 0  # zeros are a block that never reached the disk
             if begin or not is_whole:
                 self._damaged_offsets.add(self._offset)
@@ -95,27 +96,27 @@ class RawReader:
 
     def _index(self, line: bytes, extent: Extent) -> None:
         kind, ids = line[1:2], line[2:_HEADER_AT]
-        if kind == records.START:
+        if kind == lines.START:
             self.open[ids] = Entry(ids, extent)
-        elif kind == records.END and (entry := self.open.pop(ids, None) or self._reopen(ids)):
+        elif kind == lines.END and (entry := self.open.pop(ids, None) or self._reopen(ids)):
             self._finish(entry, extent)
             if line.startswith(_TEXT_FOLLOWS, _HEADER_AT):
                 entry.awaits_text = True
                 self._awaiting_text[ids] = entry
-        elif kind == records.INTERRUPTED and (entry := self.open.pop(ids, None)):
+        elif kind == lines.INTERRUPTED and (entry := self.open.pop(ids, None)):
             self._finish(entry, extent)
             self._interrupted[ids] = entry
-        elif kind == records.TEXT and (entry := self._awaiting_text.pop(ids, None)):
+        elif kind == lines.TEXT and (entry := self._awaiting_text.pop(ids, None)):
             entry.text, entry.awaits_text = extent, False
             self.text_count += 1
-        elif kind == records.HEAD:
+        elif kind == lines.HEAD:
             with ignoring(ValueError, KeyError, TypeError):
                 self.resource = {**parse_record(line)[0]["resource"]}
                 return
             self._damaged_offsets.add(extent[0])
-        elif kind == records.SEAL:
+        elif kind == lines.SEAL:
             self.sealed = True
-        elif kind not in (records.END, records.INTERRUPTED, records.TEXT):
+        elif kind not in (lines.END, lines.INTERRUPTED, lines.TEXT):
             self._damaged_offsets.add(extent[0])
 
     def _reopen(self, ids: bytes) -> Entry | None:
@@ -162,12 +163,12 @@ class RawReader:
             if entry.text:
                 note, text_input, text = self._read(entry.text)
                 input = text_input or input
-                output = text if note.get("whole") else records.merge_text(output, text)
+                output = text if note.get("whole") else merge_text(output, text)
                 end["attributes"].update(note.get("attributes", ()))
             attributes = header["attributes"]
-            attributes.update(records.restore_numbers(end.get("attributes", {})))
+            attributes.update(restore_numbers(end.get("attributes", {})))
             if keys.ANNOTATED_NS in attributes:
-                records.restore_numbers(attributes)
+                restore_numbers(attributes)
             ids = entry.ids.decode()
             bytes.fromhex(ids + header.get("parent", ""))
             return SpanRecord(
@@ -181,7 +182,7 @@ class RawReader:
                 self.resource,
                 input,
                 output,
-                end.get("status", records.STATUS_UNSET),
+                end.get("status", STATUS_UNSET),
                 end.get("message", ""),
                 end.get("events", []),
                 end.get("links") or header.get("links", []),
@@ -224,20 +225,20 @@ def close_open_spans(path: Path, writer_file: Path, seal: bool) -> int:
         spans = reader.open_spans()
     ending = {
         "attributes": {keys.OUTCOME: "interrupted"},
-        "status": records.STATUS_ERROR,
+        "status": STATUS_ERROR,
         "message": "interrupted: the process ended before the span did",
     }
-    lines = [
+    endings = [
         format_record(
-            records.INTERRUPTED,
+            lines.INTERRUPTED,
             (span.trace_id + span.span_id).encode(),
             {"time": max(last_sign_ns, span.start_ns), **ending},
         )
         for span in spans
     ]
     if seal:
-        lines.append(format_record(records.SEAL, records.NO_IDS, {}))
+        endings.append(format_record(lines.SEAL, lines.NO_IDS, {}))
     # Not created: another shipper may have closed and compacted it just now.
     with open(os.open(path, os.O_WRONLY | os.O_APPEND), "wb") as file:
-        file.write(b"".join(lines))
+        file.write(b"".join(endings))
     return len(spans)

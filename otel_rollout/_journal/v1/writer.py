@@ -9,10 +9,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from otel_rollout._base import keys
 from otel_rollout._base.interruptions import ignoring
 from otel_rollout._journal.files import FileLock, is_still_at, scratch_path
 from otel_rollout._journal.layout import LaunchDir
-from otel_rollout._journal.v1.lines import HEAD, NO_IDS, SEAL, format_record
+from otel_rollout._journal.v1.lines import END, HEAD, NO_IDS, SEAL, START, TEXT, format_record
 
 # New traces go to a new segment past the first size. A span follows its parent up to the second, which keeps a
 # rollout in one file, where its repeated tokens compress.
@@ -46,6 +47,21 @@ class OpenSegment:
             if os.write(self.fd, record) < len(record):
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             self.span_count += ends
+
+    def write_start(self, ids: bytes, header: dict[str, Any], input: bytes) -> None:
+        self.append(format_record(START, ids, header, input))
+
+    def write_end(self, ids: bytes, header: dict[str, Any], input: bytes, output: bytes, text_follows: bool) -> None:
+        # Readers look for "text_follows" at the very start of the header.
+        self.append(
+            format_record(END, ids, {"text_follows": True, **header} if text_follows else header, input, output), 1
+        )
+
+    def write_text(self, ids: bytes, input: bytes, output: bytes, whole: bool) -> None:
+        """Decoded text for an ended span. It is added to the output's members, or with `whole` replaces the output."""
+        self.append(
+            format_record(TEXT, ids, {"whole": True, "attributes": {keys.CUT: True}} if whole else {}, input, output)
+        )
 
     def restore(self) -> None:
         """A deleted file can be read for as long as it is open, so all of it is copied back to its place."""

@@ -1,9 +1,11 @@
-"""Where the rollouts of one group part ways."""
+"""One prompt's rollouts, and where they part ways."""
 
 import itertools
 import operator
 from typing import Any
 
+from otel_rollout.analysis._database import Database
+from otel_rollout.analysis._queries.rollouts import rollout_filter
 from otel_rollout.analysis._trace import Trace, message_text
 
 
@@ -23,3 +25,28 @@ def first_difference(one: Trace, other: Trace) -> dict[str, Any] | None:
                 "instead_of": our_text[offset : offset + 40],
             }
     return None
+
+
+def group_in_step(run: Database, sample: str, step: int, validate: bool) -> list[dict[str, Any]]:
+    """One prompt's rollouts in a step, each with its transcript and where that first differs from the first one's."""
+    chosen = rollout_filter(step=step, sample_index=sample, validate=validate)
+    rows = run.query(f"FROM rollouts WHERE {chosen} ORDER BY trial, group_id, rollout_n, start_ns")
+    traces = run.traces([row["trace_id"] for row in rows]) if rows else {}
+    rows = [row for row in rows if row["trace_id"] in traces]  # the others are in a damaged file
+    for row in rows:
+        first = next(other for other in rows if (other["trial"], other["group_id"]) == (row["trial"], row["group_id"]))
+        trace = traces[row["trace_id"]]
+        row["first_difference"] = first_difference(traces[first["trace_id"]], trace)
+        row["compared_with"] = None if first is row else first["rollout_n"]
+        row["transcript"] = trace.transcript
+    return rows
+
+
+def group_across_steps(run: Database, sample: str, validate: bool) -> list[dict[str, Any]]:
+    """One prompt's group in each step, with its rewards."""
+    chosen = rollout_filter(sample_index=sample, validate=validate)
+    return run.query(f"""
+        SELECT *, (SELECT list(reward ORDER BY rollout_n) FROM rollouts WHERE {chosen} AND rollouts.group_id =
+                   groups.group_id AND rollouts.step IS NOT DISTINCT FROM groups.step
+                   AND rollouts.trial IS NOT DISTINCT FROM groups.trial) AS rewards
+        FROM groups WHERE {chosen} ORDER BY trial, step""")

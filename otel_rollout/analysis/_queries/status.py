@@ -8,13 +8,13 @@ from typing import Any
 import orjson
 
 from otel_rollout._base import keys
-from otel_rollout._journal.v1 import parquet
-from otel_rollout._journal.damage import Damage
-from otel_rollout._journal.layout import RunDir, Segment
-from otel_rollout._journal.v1.raw import RawReader
-from otel_rollout._journal.v1.lines import SpanRecord
-from otel_rollout._delivery.progress import all_ledgers
 from otel_rollout._delivery.notices import all_notices
+from otel_rollout._delivery.progress import all_progress
+from otel_rollout._journal import sql
+from otel_rollout._journal.damage import Damage
+from otel_rollout._journal.formats import open_raw
+from otel_rollout._journal.layout import RunDir, Segment
+from otel_rollout._journal.span_record import SpanRecord
 
 
 def _unfinished_traces(spans: list[tuple[SpanRecord, str]]) -> list[dict[str, Any]]:
@@ -49,7 +49,7 @@ def _unfinished_traces(spans: list[tuple[SpanRecord, str]]) -> list[dict[str, An
 
 def _interrupted_in(segments: list[Segment], damage: Damage) -> list[tuple[SpanRecord, str]]:
     columns = "trace_id, span_id, parent_id, name, start_ns, end_ns, attributes, resource"
-    rows = parquet.select_undamaged(segments, columns, "outcome = 'interrupted'", damage)
+    rows = sql.select_undamaged(segments, columns, "outcome = 'interrupted'", damage)
     return [(SpanRecord(*row[:6], orjson.loads(row[6]), orjson.loads(row[7])), "interrupted") for row in rows]  # type: ignore[call-arg]
 
 
@@ -60,7 +60,7 @@ def run_status(run: RunDir) -> dict[str, Any]:
         counts, compacted = {}, []
         for segment in damage.whole_segments(host):
             if not segment.compacted:
-                with contextlib.suppress(FileNotFoundError), RawReader(segment.path) as reader:
+                with contextlib.suppress(FileNotFoundError), open_raw(segment) as reader:
                     outcome = host.open_outcome(segment)
                     unfinished += [(span, outcome) for span in reader.open_spans()]
                     unfinished += [(span, "interrupted") for span in reader.interrupted_spans()]
@@ -71,9 +71,9 @@ def run_status(run: RunDir) -> dict[str, Any]:
             compacted.append(segment)
             counts[segment.name] = segment.span_count or 0
         unfinished += _interrupted_in(compacted, damage)
-        for ledger in all_ledgers(host):
-            state, totals = ledger.state(), ledger.totals(counts)
-            about = {"exporter": ledger.destination.name, "destination": str(ledger.destination), "host": host.name}
+        for progress in all_progress(host):
+            state, totals = progress.state(), progress.totals(counts)
+            about = {"exporter": progress.destination.name, "destination": str(progress.destination), "host": host.name}
             trouble = {
                 "failing": state.get("failing", False) and totals["backlog"] > 0,
                 "last_error": state.get("last_error"),

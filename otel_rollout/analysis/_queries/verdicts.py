@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from otel_rollout._journal.v1.parquet import in_traces
-from otel_rollout.analysis._run import Row, Run
+from otel_rollout._journal.sql import in_traces
+from otel_rollout.analysis._database import Database, Row
 from otel_rollout.analysis._views import FAILED
 
 _STEPS_NAMED = 5
@@ -54,10 +54,10 @@ def _longest_own_time(spans: list[Row]) -> Row:
     return max(spans, key=lambda span: (span["duration_s"] or 0) - covered[span["span_id"]])
 
 
-def _stragglers(run: Run, chosen: str) -> Iterator[str]:
+def _stragglers(run: Database, chosen: str) -> Iterator[str]:
     timed = f"NOT validate AND NOT batch_timed AND end_ns IS NOT NULL AND {chosen}"
     waits: list[list[Wait]] = []
-    for step in run._query(f"""
+    for step in run.query(f"""
         SELECT experiment_name, trial, step, min(start_ns) AS began_ns, median(duration_s) AS usual_s,
                list_sort(list((end_ns, duration_s, trace_id))) AS rollouts
         FROM rollouts WHERE {timed} GROUP BY ALL"""):
@@ -77,14 +77,14 @@ def _stragglers(run: Run, chosen: str) -> Iterator[str]:
         yield f"{len(waits) - _STEPS_NAMED} more steps waited for stragglers; `summary --step N` names them"
 
 
-def _describe_waits(run: Run, waits: list[list[Wait]]) -> Iterator[str]:
+def _describe_waits(run: Database, waits: list[list[Wait]]) -> Iterator[str]:
     spans = defaultdict(list)
     named = {wait.trace_id for late in waits for wait in late[:_STRAGGLERS_NAMED]}
     columns = "trace_id, span_id, parent_id, name, tool_name, duration_s, trial, step, sample_index, rollout_n"
     # Naming the steps lets DuckDB skip most files.
     steps = {late[0].step for late in waits}
     in_steps = "true" if None in steps else f"step IN ({', '.join(map(str, steps))})"
-    for span in run._query(f"SELECT {columns} FROM _all WHERE {in_steps} AND {in_traces(named)}") if named else ():
+    for span in run.query(f"SELECT {columns} FROM _all WHERE {in_steps} AND {in_traces(named)}") if named else ():
         spans[span["trace_id"]].append(span)
     for late in waits:
         for trace_id, wait_s, _ in late[:_STRAGGLERS_NAMED]:
@@ -95,16 +95,16 @@ def _describe_waits(run: Run, waits: list[list[Wait]]) -> Iterator[str]:
             yield f"{place(cause)} also waited for {len(late) - _STRAGGLERS_NAMED} more rollouts"
 
 
-def _lowest_reward(run: Run, chosen: str) -> Iterator[str]:
+def _lowest_reward(run: Database, chosen: str) -> Iterator[str]:
     scored = f"FROM rollouts WHERE NOT validate AND isfinite(reward) AND {chosen}"
-    for worst in run._query(f"""
+    for worst in run.query(f"""
         SELECT *, (SELECT count(*) {scored} AND reward = (SELECT min(reward) {scored})) AS tied {scored}
         AND reward < (SELECT max(reward) {scored}) ORDER BY reward, failed_spans DESC, step DESC LIMIT 1"""):
         verdict = f"the lowest reward, {worst['reward']:g}, went to {place(worst)}, {identity(worst)}"
         if worst["tied"] > 1:
             verdict += f" and to {worst['tied'] - 1} more"
         failed = f"FROM _rare WHERE {in_traces({worst['trace_id']})} AND {FAILED} ORDER BY end_ns LIMIT 1"
-        for cause in run._query(f"SELECT name, tool_name, message {failed}") if worst["failed_spans"] else ():
+        for cause in run.query(f"SELECT name, tool_name, message {failed}") if worst["failed_spans"] else ():
             verdict += f": {_span_name(cause)} failed with {cause['message'][:200]}"
         yield verdict
 
@@ -120,9 +120,9 @@ _FLAGS = {
 }
 
 
-def _flags(run: Run, chosen: str) -> Iterator[str]:
+def _flags(run: Database, chosen: str) -> Iterator[str]:
     for condition, meaning in _FLAGS.items():
-        for row in run._query(f"""
+        for row in run.query(f"""
             SELECT count(*) OVER () AS count, trial, step, sample_index, rollout_n, drift_position, staleness
             FROM rollouts WHERE {condition} AND {chosen} ORDER BY start_ns LIMIT 1"""):
             detail = f", at token {row['drift_position']}" if condition.startswith("drift") else ""
@@ -131,16 +131,16 @@ def _flags(run: Run, chosen: str) -> Iterator[str]:
             yield f"{count} {meaning}; the first is {place(row)}, {identity(row)}{detail}"
 
 
-def verdicts(run: Run, chosen: str, steps: list[Row]) -> list[str]:
+def verdicts(run: Database, chosen: str, steps: list[Row]) -> list[str]:
     found = [*_stragglers(run, chosen), *_lowest_reward(run, chosen), *_flags(run, chosen)]
     if flat := sum(step["zero_variance_groups"] for step in steps):
         groups = sum(step["groups"] for step in steps)
         found.append(f"{flat} of {groups} groups gave all their rollouts the same reward, and so taught nothing")
-    if run._query(f"SELECT 1 FROM rollouts WHERE batch_timed AND {chosen} LIMIT 1"):
+    if run.query(f"SELECT 1 FROM rollouts WHERE batch_timed AND {chosen} LIMIT 1"):
         found.append("generation was batched: a rollout's time is its batch's, so no straggler can be named")
-    if dropped := sum(host.dropped_spans() for host in run._dir.hosts()):
+    if dropped := sum(host.dropped_spans() for host in run.run_dir.hosts()):
         found.append(f"{dropped} spans were dropped because the disk could not be written; these figures lack them")
-    if damaged := run._damage.count():
-        names = ", ".join(path.name for path in list(run._damage.records)[:5])
+    if damaged := run.damage.count():
+        names = ", ".join(path.name for path in list(run.damage.records)[:5])
         found.append(f"{damaged} records are damaged on disk, in {names}; these figures lack them")
     return found

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
 from otel_rollout._journal.layout import RunError
-from otel_rollout._journal.v1.lines import storable
-from otel_rollout.analysis._run import Row, Run
+from otel_rollout._journal.span_record import storable
+from otel_rollout.analysis._database import Database, Row
 from otel_rollout.analysis._queries.summary import phase_times, step_key, summarise
 from otel_rollout.analysis._trace import Trace, message_text
 
@@ -83,8 +83,8 @@ def _by_interest(rows: list[Row]) -> list[Row]:
     return sorted(rows, key=lambda row: (order[row["group_id"]], row["rollout_n"] or 0))
 
 
-def _detail(run: Run, step: Row, budget: int) -> tuple[list[Row], int]:
-    rows = run._query(
+def _detail(run: Database, step: Row, budget: int) -> tuple[list[Row], int]:
+    rows = run.query(
         "FROM rollouts WHERE NOT validate AND experiment_name IS NOT DISTINCT FROM ? "
         "AND trial IS NOT DISTINCT FROM ? AND step IS NOT DISTINCT FROM ?",
         step_key(step),
@@ -94,7 +94,7 @@ def _detail(run: Run, step: Row, budget: int) -> tuple[list[Row], int]:
     used = 0
     for begin in range(0, len(rows), _ROLLOUTS_PER_READ):
         chunk = rows[begin : begin + _ROLLOUTS_PER_READ]
-        traces = run._traces([row["trace_id"] for row in chunk])
+        traces = run.traces([row["trace_id"] for row in chunk])
         for row in (row for row in chunk if row["trace_id"] in traces):  # the others are in a damaged file
             rollout = _rollout(row, traces[row["trace_id"]], origin_ns)
             if used + (size := len(to_json(rollout).encode()) + 1) > budget:
@@ -113,9 +113,9 @@ def _steps_by_interest(steps: list[Row]) -> Iterator[int]:
         yield from evenly(positions, count)
 
 
-def _heat_map(run: Run, steps: list[Row]) -> dict[str, Any]:
+def _heat_map(run: Database, steps: list[Row]) -> dict[str, Any]:
     """The prompts that come up most often, and of those the hardest."""
-    cells = run._query(f"""
+    cells = run.query(f"""
         WITH seen AS (FROM groups WHERE NOT validate AND reward_mean IS NOT NULL AND sample_index IS NOT NULL),
         top AS (SELECT sample_index, avg(reward_mean) AS overall FROM seen GROUP BY ALL
                 ORDER BY count(*) DESC, overall LIMIT {_HEAT_MAP_PROMPTS})
@@ -128,11 +128,11 @@ def _heat_map(run: Run, steps: list[Row]) -> dict[str, Any]:
     return {
         "prompts": list(map(_label, prompts)),
         "cells": [[columns[step_key(cell)], prompts[cell["sample_index"]], round(cell["reward"], 4)] for cell in cells],
-        "prompt_count": run._query("SELECT count(DISTINCT sample_index) AS n FROM groups WHERE NOT validate")[0]["n"],
+        "prompt_count": run.query("SELECT count(DISTINCT sample_index) AS n FROM groups WHERE NOT validate")[0]["n"],
     }
 
 
-def _phases(run: Run, steps: list[Row], totals: dict[str, float]) -> dict[str, list[float]]:
+def _phases(run: Database, steps: list[Row], totals: dict[str, float]) -> dict[str, list[float]]:
     seconds: dict[str, dict[Any, float]] = defaultdict(dict)
     for row in phase_times(run):
         if row["outermost"]:
@@ -141,7 +141,7 @@ def _phases(run: Run, steps: list[Row], totals: dict[str, float]) -> dict[str, l
     return {_label(name): [seconds[name].get(step_key(step), 0) for step in steps] for name in names}
 
 
-def report_data(run: Run, wanted_steps: Sequence[int]) -> dict[str, Any]:
+def report_data(run: Database, wanted_steps: Sequence[int]) -> dict[str, Any]:
     summary = summarise(run)
     all_steps = summary["steps"]
     if not all_steps:

@@ -6,15 +6,15 @@ import string
 from collections.abc import Sequence
 from importlib import resources
 
+from otel_rollout.analysis._database import Database
 from otel_rollout.analysis._report.data import report_data, to_json
-from otel_rollout.analysis._run import Run
 
 
 def _asset(name: str) -> str:
     return (resources.files(__package__) / name).read_text(encoding="utf-8")
 
 
-def render_report(run: Run, steps: Sequence[int] = ()) -> tuple[str, list[str]]:
+def render_report(run: Database, steps: Sequence[int] = ()) -> tuple[str, list[str]]:
     """The HTML, and the labels of the steps that have detail in it."""
     data = report_data(run, steps)
     script = _asset("vendor/echarts.min.js") + "\n" + _asset("report.js")

@@ -1,6 +1,6 @@
 """Ray: the run's settings reach workers, context crosses calls, and Tune and Train get spans."""
 
-from otel_rollout._hooks.patch import Integration
+from otel_rollout.integrations import Integration
 from otel_rollout.integrations.ray import calls, jobs, train, tune
 
-INTEGRATION = Integration("ray", "Ray 2.61", [*jobs.HOOKS, *calls.HOOKS, *tune.HOOKS, *train.HOOKS])
+INTEGRATION = Integration("ray", ("2.61", "2.61"), [*jobs.HOOKS, *calls.HOOKS, *tune.HOOKS, *train.HOOKS])

@@ -5,15 +5,8 @@ from typing import Any
 
 from otel_rollout._base.guard import guarded
 from otel_rollout._tracing import propagation
-from otel_rollout._tracing.generators import Stepper
-from otel_rollout._hooks.patch import Hook, before
+from otel_rollout.integrations import Hook, before
 from otel_rollout.integrations.ray.shims import KEYWORD, RAYS_KEYWORD, receiving
-
-
-def stepper_for(packed: dict[str, Any] | None) -> Stepper:
-    with guarded:
-        return Stepper(None if packed is None else propagation.unpack(packed))
-    return Stepper(None)
 
 
 def _with_context(kwargs: dict[str, Any] | None, keyword: str) -> dict[str, Any] | None:
@@ -90,8 +83,20 @@ def _make_executor(original: Any) -> Any:
 
 _CONTEXT = "context across Ray calls"
 HOOKS = [
-    Hook("ray.remote_function", "RemoteFunction._remote", _submit_task, _CONTEXT),
-    Hook("ray.actor", "ActorHandle._actor_method_call", _call_actor, _CONTEXT),
-    Hook("ray.util.tracing.tracing_helper", "_inject_tracing_into_class", before(_shim_generator_methods), _CONTEXT),
-    Hook("ray._private.function_manager", "FunctionActorManager._make_actor_method_executor", _make_executor, _CONTEXT),
+    Hook("ray.remote_function", "RemoteFunction._remote", _submit_task, _CONTEXT, "self args kwargs"),
+    Hook("ray.actor", "ActorHandle._actor_method_call", _call_actor, _CONTEXT, "self method_name args kwargs"),
+    Hook(
+        "ray.util.tracing.tracing_helper",
+        "_inject_tracing_into_class",
+        before(_shim_generator_methods),
+        _CONTEXT,
+        "_cls",
+    ),
+    Hook(
+        "ray._private.function_manager",
+        "FunctionActorManager._make_actor_method_executor",
+        _make_executor,
+        _CONTEXT,
+        "self method_name method",
+    ),
 ]

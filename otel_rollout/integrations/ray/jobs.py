@@ -5,18 +5,17 @@ import os
 import sys
 from typing import Any
 
-from otel_rollout._runtime import lifecycle
-from otel_rollout._base.guard import TOLD_VARIABLE, guarded, warn_once_per_job
+from otel_rollout._base.backends import BACKENDS, backend_info
+from otel_rollout._base.guard import guarded
 from otel_rollout._base.launch import LAUNCH_ID_VARIABLE, LAUNCHER_VARIABLE
+from otel_rollout._base.log import TOLD_VARIABLE, warn_once_per_job
+from otel_rollout._base.settings import VARIABLES, as_variable, read_settings, variable
 from otel_rollout._payload.secrets import SecretKeys, without_url_credentials
-from otel_rollout._base.settings import VARIABLES, as_text, read_settings, variable
-from otel_rollout._delivery.destinations import address_variables
-from otel_rollout._hooks.patch import Hook
+from otel_rollout._runtime import lifecycle
+from otel_rollout.integrations import Hook
 
-_OTHER_SETTINGS = ("MLFLOW_TRACKING_INSECURE_TLS", "MLFLOW_TRACKING_SERVER_CERT_PATH")
 # These call ray.init too, and start the jobs that come later, each of which is a run of its own.
 _CLUSTER_SERVICES = ("ray.dashboard", "ray.scripts", "ray.autoscaler", "ray.util.client")
-_CREDENTIALS = {"mlflow": ("MLFLOW_TRACKING_PASSWORD", "MLFLOW_TRACKING_TOKEN"), "weave": ("WANDB_API_KEY",)}
 
 
 def _settings_for_workers() -> tuple[dict[str, str], list[str]]:
@@ -24,11 +23,11 @@ def _settings_for_workers() -> tuple[dict[str, str], list[str]]:
     exporters = read_settings().exporters
     names = [name for name in os.environ if name.startswith("OTEL_")]
     names += [
-        name for exporter in exporters for name in (*address_variables(exporter), *_CREDENTIALS.get(exporter, ()))
+        name for info in map(backend_info, exporters) for name in info.address_variables + info.credential_variables
     ]
-    names += [*_OTHER_SETTINGS, TOLD_VARIABLE]
+    names += [*(name for info in BACKENDS.values() for name in info.option_variables), TOLD_VARIABLE]
     secrets = SecretKeys()
-    passed, held_back = {VARIABLES["exporters"]: as_text(exporters)}, []
+    passed, held_back = {VARIABLES["exporters"]: as_variable(exporters)}, []
     for name in filter(variable, dict.fromkeys(names)):
         value = os.environ[name]
         embeds_secret = without_url_credentials(value) != value or secrets.mask_text(value) != value
@@ -59,7 +58,7 @@ def _init(original: Any) -> Any:
         with guarded:
             caller = sys._getframe(1).f_globals.get("__name__", "")
             if not caller.startswith(_CLUSTER_SERVICES) and (session := lifecycle.session()):
-                session.claim_run()
+                session.plan.claim()
                 variables, held_back = _settings_for_workers()
                 # The directory travels with the launcher's details, where a node's own setting beats it.
                 variables.pop(VARIABLES["directory"], None)
@@ -71,7 +70,7 @@ def _init(original: Any) -> Any:
                 if job_config := kwargs.get("job_config"):
                     kwargs["runtime_env"] = kwargs.get("runtime_env") or job_config.runtime_env
                 kwargs["runtime_env"] = _with_variables(kwargs.get("runtime_env"), variables)
-                session.recording().watch()  # this process may make no span, yet must relay the shipper's errors
+                session.writer().watch()  # this process may make no span, yet must relay the shipper's errors
         result = original(*args, **kwargs)
         with guarded:
             import ray._private.worker
@@ -98,5 +97,5 @@ def _submit_job(original: Any) -> Any:
 
 HOOKS = [
     Hook("ray._private.worker", "init", _init, "workers of a cluster that is already running"),
-    Hook("ray.dashboard.modules.job.sdk", "JobSubmissionClient.submit_job", _submit_job, None),
+    Hook("ray.dashboard.modules.job.sdk", "JobSubmissionClient.submit_job", _submit_job, None, "self * runtime_env"),
 ]

@@ -22,7 +22,7 @@ def receiving(function: Any) -> Any:
         if kwargs.get(RAYS_KEYWORD) == {}:
             del kwargs[RAYS_KEYWORD]
         try:
-            from otel_rollout.integrations.ray.calls import stepper_for
+            from otel_rollout.integrations.ray.worker_side import stepper_for
 
             return stepper_for(packed)
         except ImportError:
@@ -85,7 +85,7 @@ def train_worker(train_function: Any, packed: Any) -> Any:
 
     def run() -> Any:
         try:
-            from otel_rollout.integrations.ray.train import worker_span
+            from otel_rollout.integrations.ray.worker_side import worker_span
         except ImportError:
             return train_function()
         with worker_span(packed):

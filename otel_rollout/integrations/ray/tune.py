@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from otel_rollout._base import keys
-from otel_rollout._base.guard import guarded
+from otel_rollout._hooks.observers import Steps
 from otel_rollout._runtime.scope import carrying_context, inside, is_traced, leave
 from otel_rollout._tracing.spans import OpenSpan, start_span
 from otel_rollout._tracing.steps import numeric_metrics, record_metrics
-from otel_rollout._hooks.patch import Hook, after, before
+from otel_rollout.integrations import Hook, after, around, before
 from otel_rollout.integrations.ray import setup_tags
 
 _CONTROLLER = "ray.tune.execution.tune_controller"
@@ -39,25 +39,19 @@ class _Fit:
 _fit: contextvars.ContextVar[_Fit | None] = contextvars.ContextVar("tune fit", default=None)
 
 
-def _run(original: Any) -> Any:
-    def run(*args: Any, **kwargs: Any) -> Any:
-        fit = _Fit(OpenSpan())
-        with guarded:
-            entry_point = getattr(kwargs.get("_entrypoint"), "value", "tune.run")
-            tags = {"entry_point": entry_point, "variables": setup_tags.variables_set()}
-            tags |= setup_tags.callback_tags(kwargs.get("callbacks"))
-            fit.span = start_span(entry_point, "run", attributes=setup_tags.as_attributes(tags))
-        token = _fit.set(fit)
-        with fit.span:
-            try:
-                return original(*args, **kwargs)
-            finally:
-                leave(token)
-                for trial in fit.trials.values():
-                    trial.fail("Stopped", "the run ended before the trial did", "cancelled")
-                    trial.end()
-
-    return run
+def _run(*args: Any, **kwargs: Any) -> Steps:
+    entry_point = getattr(kwargs.get("_entrypoint"), "value", "tune.run")
+    tags = {"entry_point": entry_point, "variables": setup_tags.variables_set()}
+    tags |= setup_tags.callback_tags(kwargs.get("callbacks"))
+    with start_span(entry_point, "run", attributes=setup_tags.as_attributes(tags)) as span:
+        token = _fit.set(fit := _Fit(span))
+        try:
+            yield
+        finally:
+            leave(token)
+            for trial in fit.trials.values():
+                trial.fail("Stopped", "the run ended before the trial did", "cancelled")
+                trial.end()
 
 
 def _on_controller(self: Any, **options: Any) -> None:
@@ -103,15 +97,9 @@ def _on_trial_failure(self: Any, trial: Any, exception: Any = None) -> None:
     _trial_span(trial, ending=True).end(getattr(exception, "cause", None) or exception)
 
 
-def _schedule_trial_task(original: Any) -> Any:
-    def schedule(self: Any, *args: Any, **kwargs: Any) -> Any:
-        context = None
-        with guarded:
-            context = _trial_span(kwargs["trial"] if "trial" in kwargs else args[0]).context
-        with inside(context):
-            return original(self, *args, **kwargs)
-
-    return schedule
+def _schedule_trial_task(self: Any, trial: Any, *args: Any, **kwargs: Any) -> Steps:
+    with inside(_trial_span(trial).context):
+        yield
 
 
 def _on_session_start(session: Any) -> None:
@@ -130,10 +118,24 @@ def _on_setup(library: str) -> Any:
 
 _TRIALS = "Tune's trials"
 HOOKS = [
-    Hook("ray.tune.tune", "run", _run, "Tune runs"),
-    Hook(_CONTROLLER, "TuneController.__init__", before(_on_controller), "Tune's set-up"),
-    Hook(_CONTROLLER, "TuneController._process_trial_failure", before(_on_trial_failure), _TRIALS),
-    Hook(_CONTROLLER, "TuneController._schedule_trial_task", _schedule_trial_task, "spans inside Tune's trials"),
+    Hook("ray.tune.tune", "run", around(_run), "Tune runs", "* callbacks"),
+    Hook(
+        _CONTROLLER,
+        "TuneController.__init__",
+        before(_on_controller),
+        "Tune's set-up",
+        "self * search_alg scheduler storage",
+    ),
+    Hook(
+        _CONTROLLER, "TuneController._process_trial_failure", before(_on_trial_failure), _TRIALS, "self trial exception"
+    ),
+    Hook(
+        _CONTROLLER,
+        "TuneController._schedule_trial_task",
+        around(_schedule_trial_task),
+        "spans inside Tune's trials",
+        "self trial",
+    ),
     Hook("ray.train._internal.session", "_TrainSession.start", before(_on_session_start), "spans inside Tune's trials"),
     Hook("ray.tune.callback", "CallbackList.on_trial_start", before(_on_trial_start), _TRIALS),
     Hook("ray.tune.callback", "CallbackList.on_trial_result", before(_on_trial_result), _TRIALS),

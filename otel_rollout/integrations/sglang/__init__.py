@@ -1,6 +1,6 @@
 """SGLang: frontend programs, their symbolic traces, and the context for its server."""
 
-from otel_rollout._hooks.patch import Integration
+from otel_rollout.integrations import Integration
 from otel_rollout.integrations.sglang import programs, server, symbolic
 
-INTEGRATION = Integration("sglang", "SGLang 0.5.2", [*programs.HOOKS, *symbolic.HOOKS, *server.HOOKS])
+INTEGRATION = Integration("sglang", ("0.5.2", "0.5.2"), [*programs.HOOKS, *symbolic.HOOKS, *server.HOOKS])

@@ -13,9 +13,10 @@ from opentelemetry.context import Context, get_current
 
 from otel_rollout._base import keys
 from otel_rollout._base.guard import guarded
+from otel_rollout._hooks.observers import Steps
 from otel_rollout._runtime.scope import inside
 from otel_rollout._tracing.spans import OpenSpan, start_span
-from otel_rollout._hooks.patch import Hook, after, before
+from otel_rollout.integrations import Hook, after, around, before
 
 _MODULE = "sglang.lang.interpreter"
 
@@ -145,36 +146,26 @@ def _usage(meta: dict[str, Any]) -> dict[str, Any]:
 
 
 def _generation(operation: str) -> Any:
-    def wrap(original: Any) -> Any:
-        def execute(self: Any, expression: Any, *args: Any, **kwargs: Any) -> Any:
-            span, prompt_length = OpenSpan(), 0
+    def execute(self: Any, expression: Any, *args: Any, **kwargs: Any) -> Steps:
+        prompt_length = len(self.text_)
+        name = f"{operation} {expression.name}" if expression.name else operation
+        attributes = {keys.OPERATION: "chat", keys.VARIABLE: expression.name, keys.ROLE: self.cur_role}
+        with start_span(name, "llm", input=_request(self, expression), attributes=attributes) as span:
+            yield
             with guarded:
-                prompt_length = len(self.text_)
-                span = start_span(
-                    f"{operation} {expression.name}" if expression.name else operation,
-                    "llm",
-                    input=_request(self, expression),
-                    attributes={keys.OPERATION: "chat", keys.VARIABLE: expression.name, keys.ROLE: self.cur_role},
-                )
-            with span:
-                result = original(self, expression, *args, **kwargs)
-                with guarded:
-                    span.set_output({"text": self.variables.get(expression.name, self.text_[prompt_length:])})
-                    span.set(_usage(self.meta_info.get(expression.name) or {}))
-            return result
+                span.set_output({"text": self.variables.get(expression.name, self.text_[prompt_length:])})
+                span.set(_usage(self.meta_info.get(expression.name) or {}))
 
-        return execute
-
-    return wrap
+    return around(execute)
 
 
 _PROGRAMS = "programs"
 HOOKS = [
     Hook(_MODULE, "StreamExecutor.__init__", before(_on_new_executor), _PROGRAMS),
-    Hook(_MODULE, "run_internal", _run_internal, _PROGRAMS),
-    Hook(_MODULE, "StreamExecutor.submit", before(_on_submit), _PROGRAMS),
+    Hook(_MODULE, "run_internal", _run_internal, _PROGRAMS, "state program func_args func_kwargs"),
+    Hook(_MODULE, "StreamExecutor.submit", before(_on_submit), _PROGRAMS, "self expr"),
     Hook(_MODULE, "StreamExecutor._execute", _execute, _PROGRAMS),
     Hook(_MODULE, "StreamExecutor.fork", after(_on_fork), "forks"),
-    Hook(_MODULE, "StreamExecutor._execute_gen", _generation("gen"), "gen"),
-    Hook(_MODULE, "StreamExecutor._execute_select", _generation("select"), "select"),
+    Hook(_MODULE, "StreamExecutor._execute_gen", _generation("gen"), "gen", "self expr"),
+    Hook(_MODULE, "StreamExecutor._execute_select", _generation("select"), "select", "self expr"),
 ]

@@ -3,23 +3,21 @@
 import contextvars
 from typing import Any
 
-from otel_rollout._tracing.propagation import trace_headers
+from otel_rollout._hooks.observers import Steps
 from otel_rollout._runtime.scope import leave
-from otel_rollout._hooks.patch import Hook, after, before
+from otel_rollout._tracing.propagation import trace_headers
+from otel_rollout.integrations import Hook, after, around, before
 
 _is_sglang_request: contextvars.ContextVar[bool] = contextvars.ContextVar("sglang request", default=False)
 
 
-def _http_request(original: Any) -> Any:
+def _http_request(*args: Any, **kwargs: Any) -> Steps:
     # It takes no headers, so they are added one level down, for its requests alone.
-    def request(*args: Any, **kwargs: Any) -> Any:
-        token = _is_sglang_request.set(True)
-        try:
-            return original(*args, **kwargs)
-        finally:
-            leave(token)
-
-    return request
+    token = _is_sglang_request.set(True)
+    try:
+        yield
+    finally:
+        leave(token)
 
 
 def _on_urllib_request(result: None, request: Any, *args: Any, **kwargs: Any) -> None:
@@ -40,10 +38,15 @@ def _on_engine_request(manager: Any, obj: Any, *args: Any, **kwargs: Any) -> Non
 
 
 HOOKS = [
-    Hook("sglang.utils", "http_request", _http_request, "traceparent on requests"),
+    Hook("sglang.utils", "http_request", around(_http_request), "traceparent on requests"),
     Hook("urllib.request", "Request.__init__", after(_on_urllib_request), None),
     Hook("requests.sessions", "Session.prepare_request", after(_on_prepared_request), None),
     Hook(
-        "sglang.srt.managers.tokenizer_manager", "TokenizerManager.generate_request", before(_on_engine_request), None
+        "sglang.srt.managers.tokenizer_manager",
+        "TokenizerManager.generate_request",
+        before(_on_engine_request),
+        None,
+        "self obj",
+        None,
     ),
 ]

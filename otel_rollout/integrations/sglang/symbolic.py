@@ -12,7 +12,7 @@ from otel_rollout._base.guard import guarded
 from otel_rollout._runtime.scope import inside, leave, scope_in, with_scope
 from otel_rollout._tracing.spans import OpenSpan, start_span
 from otel_rollout._tracing.values import user_attributes
-from otel_rollout._hooks.patch import Hook, after, before
+from otel_rollout.integrations import Hook, after, before
 
 _MODULE = "sglang.lang.tracer"
 _states: contextvars.ContextVar[list[Any] | None] = contextvars.ContextVar("symbolic states", default=None)
@@ -97,10 +97,10 @@ def _symbolic_pass(original: Any) -> Any:
 
 _SYMBOLIC = "symbolic traces"
 HOOKS = [
-    Hook(_MODULE, "trace_program", _symbolic_pass, _SYMBOLIC),
-    Hook(_MODULE, "extract_prefix_by_tracing", _symbolic_pass, _SYMBOLIC),
+    Hook(_MODULE, "trace_program", _symbolic_pass, _SYMBOLIC, "program"),
+    Hook(_MODULE, "extract_prefix_by_tracing", _symbolic_pass, _SYMBOLIC, "program"),
     Hook(_MODULE, "TracerProgramState.__init__", after(_on_state), _SYMBOLIC),
     Hook(_MODULE, "TracerProgramState.fork", after(_on_fork), _SYMBOLIC),
-    Hook(_MODULE, "TracerProgramState._execute_role_begin", after(_on_role_begin), _SYMBOLIC),
-    Hook(_MODULE, "TracerProgramState._execute_role_end", before(_on_role_end), _SYMBOLIC),
+    Hook(_MODULE, "TracerProgramState._execute_role_begin", after(_on_role_begin), _SYMBOLIC, "self expr"),
+    Hook(_MODULE, "TracerProgramState._execute_role_end", before(_on_role_end), _SYMBOLIC, "self expr"),
 ]

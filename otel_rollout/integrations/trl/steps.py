@@ -2,16 +2,17 @@
 
 from typing import Any
 
-from otel_rollout._runtime import lifecycle
 from otel_rollout._base.guard import guarded
+from otel_rollout._hooks.observers import Steps
+from otel_rollout._runtime import lifecycle
 from otel_rollout._tracing.spans import OpenSpan, start_span
 from otel_rollout._tracing.steps import record_metrics, start_step
-from otel_rollout._hooks.patch import Hook, after, before
+from otel_rollout.integrations import Hook, after, around, before
 
 TRAINER_MODULE = "trl.trainer.grpo_trainer"
 
 
-class _Steps:
+class _StepSpans:
     """One at a time in a process, as the trainer's loop is."""
 
     open = OpenSpan()
@@ -28,16 +29,16 @@ def _callback() -> Any:
             with guarded:
                 if state.is_world_process_zero:
                     # global_step counts finished steps, and TRL logs this one under the next number.
-                    _Steps.open = start_step(state.global_step + 1).__enter__()
+                    _StepSpans.open = start_step(state.global_step + 1).__enter__()
 
         def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-            _Steps.ended, _Steps.ended_number = _Steps.open, state.global_step
+            _StepSpans.ended, _StepSpans.ended_number = _StepSpans.open, state.global_step
             _end_step(None)
 
         def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
             with guarded:
                 if state.is_world_process_zero and logs:
-                    step = _Steps.ended if _Steps.ended_number == state.global_step else OpenSpan()
+                    step = _StepSpans.ended if _StepSpans.ended_number == state.global_step else OpenSpan()
                     ended_ns = getattr(step.span, "end_time", None)
                     record_metrics(logs, state.global_step, context=step.context, at_ns=ended_ns)
 
@@ -45,7 +46,7 @@ def _callback() -> Any:
 
 
 def _end_step(error: BaseException | None) -> None:
-    step, _Steps.open = _Steps.open, OpenSpan()
+    step, _StepSpans.open = _StepSpans.open, OpenSpan()
     step.__exit__(None, error, None)
 
 
@@ -55,21 +56,17 @@ def _on_trainer(result: None, trainer: Any, *args: Any, **kwargs: Any) -> None:
         trainer.add_callback(_callback())
 
 
-def _train(original: Any) -> Any:
-    def train(*args: Any, **kwargs: Any) -> Any:
-        try:
-            return original(*args, **kwargs)
-        except BaseException as error:
-            _end_step(error)  # no callback is told of a failure
-            raise
-        finally:
-            _end_step(None)
-
-    return train
+def _train(*args: Any, **kwargs: Any) -> Steps:
+    try:
+        yield
+    except BaseException as error:
+        _end_step(error)  # no callback is told of a failure
+        raise
+    _end_step(None)
 
 
 def _on_enter(profiler: Any) -> None:
-    if _Steps.open.recorder:
+    if _StepSpans.open.recorder:
         name = profiler.name.partition(".")[2] or profiler.name
         profiler._otel_rollout = start_span(name, "phase").__enter__()
 
@@ -80,7 +77,9 @@ def _on_exit(profiler: Any, kind: Any, error: Any, traceback: Any) -> None:
 
 HOOKS = [
     Hook(TRAINER_MODULE, "GRPOTrainer.__init__", after(_on_trainer), "steps and metrics"),
-    Hook("transformers.trainer", "Trainer.train", _train, "the outcome of a step that fails"),
+    Hook("transformers.trainer", "Trainer.train", around(_train), "the outcome of a step that fails"),
     Hook("trl.extras.profiling", "ProfilingContext.__enter__", before(_on_enter), "phases"),
-    Hook("trl.extras.profiling", "ProfilingContext.__exit__", before(_on_exit), "phases"),
+    Hook(
+        "trl.extras.profiling", "ProfilingContext.__exit__", before(_on_exit), "phases", "self exc_type exc_val exc_tb"
+    ),
 ]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from otel_rollout._tracing.annotations import annotate
-from otel_rollout._hooks.patch import Hook, after
+from otel_rollout.integrations import Hook, after
 from otel_rollout.integrations.verl.handover import Mark, marks_of, queued_marks
 from otel_rollout.integrations.verl.rollouts import numeric_parts
 
@@ -79,18 +79,20 @@ def _after_v1_reward(batch: Any, *args: Any, **kwargs: Any) -> None:
 
 
 HOOKS = [
-    Hook("verl.trainer.ppo.ray_trainer", "compute_advantage", after(_after_advantage), "advantages on v0"),
-    Hook("verl.trainer.ppo.reward", "extract_reward", after(_after_extract_reward), "late rewards on v0"),
+    Hook("verl.trainer.ppo.ray_trainer", "compute_advantage", after(_after_advantage), "advantages on v0", "data"),
+    Hook("verl.trainer.ppo.reward", "extract_reward", after(_after_extract_reward), "late rewards on v0", "batch"),
     Hook(
         "verl.trainer.ppo.v1.utils",
         "compute_advantage_for_multi_trajectories",
         after(_after_v1_advantage),
         "advantages on v1",
+        "data batch_keys",
     ),
     Hook(
         "verl.trainer.ppo.v1.trainer_base",
         "PPOTrainer._compute_reward_colocate",
         after(_after_v1_reward),
         "late rewards on v1",
+        "self batch",
     ),
 ]

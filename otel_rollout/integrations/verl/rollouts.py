@@ -10,11 +10,12 @@ from typing import Any
 
 from otel_rollout._base import keys
 from otel_rollout._base.guard import guarded
-from otel_rollout._tracing.rollouts import Rollout, set_reward, start_rollout
+from otel_rollout._hooks.observers import Steps
 from otel_rollout._runtime.scope import leave, scope_in
+from otel_rollout._tracing.rollouts import OpenRollout, rollout_in, start_rollout
 from otel_rollout._tracing.spans import NOTHING, OpenSpan, start_span
 from otel_rollout._tracing.values import as_number, prompt_hash
-from otel_rollout._hooks.patch import Hook, before
+from otel_rollout.integrations import Hook, after, around, before
 from otel_rollout.integrations.verl import handover, steps
 
 _MODULE = "verl.experimental.agent_loop.agent_loop"
@@ -33,7 +34,7 @@ def _sample_index(trajectory: dict[str, Any], row: dict[str, Any]) -> Any:
     return trajectory["sample_index"] if prompt is None else prompt_hash(prompt)
 
 
-def _start(trajectory: dict[str, Any], row: dict[str, Any], number: Any) -> Rollout:
+def _start(trajectory: dict[str, Any], row: dict[str, Any], number: Any) -> OpenRollout:
     identity = {
         keys.SAMPLE_INDEX: _sample_index(trajectory, row),
         keys.STEP: trajectory["step"],
@@ -45,26 +46,21 @@ def _start(trajectory: dict[str, Any], row: dict[str, Any], number: Any) -> Roll
     rollout = start_rollout(
         "agent_loop", identity, row.get("uid"), input={"messages": messages} if messages else NOTHING
     )
-    if rollout._root.recorder and rollout._root.recorder.captures and messages:
-        rollout._conversation.prompt_messages = json.loads(rollout._root.recorder.encoder.encode_unmasked(messages))
+    if rollout.root.recorder and rollout.root.recorder.captures and messages:
+        rollout.conversation.prompt_messages = json.loads(rollout.root.recorder.encoder.encode_unmasked(messages))
     return rollout
 
 
-def _run_agent_loop(original: Any) -> Any:
-    async def run(self: Any, *args: Any, **kwargs: Any) -> Any:
-        rollout = Rollout()
-        with guarded:
-            trajectory, number = kwargs["trajectory"] if "trajectory" in kwargs else args[1], None
-            if chunk := handover.current_chunk.get():
-                position = next((i for i, each in enumerate(chunk.trajectories) if each is trajectory), None)
-                _position.set(position)  # each rollout is a task, with a context of its own
-                number = None if position is None else chunk.numbers[position]
-            rollout = _start(trajectory, kwargs, number)
-            rollout._conversation.tokenizer = getattr(self, "tokenizer", None)
-        with rollout:
-            return await original(self, *args, **kwargs)
-
-    return run
+def _run_agent_loop(self: Any, sampling_params: Any, trajectory: Any, *args: Any, **row: Any) -> Steps:
+    number = None
+    if chunk := handover.current_chunk.get():
+        position = next((i for i, each in enumerate(chunk.trajectories) if each is trajectory), None)
+        _position.set(position)  # each rollout is a task, with a context of its own
+        number = None if position is None else chunk.numbers[position]
+    rollout = _start(trajectory, row, number)
+    rollout.conversation.tokenizer = getattr(self, "tokenizer", None)
+    with rollout:
+        yield
 
 
 def numeric_parts(extra_info: Any) -> dict[str, float]:
@@ -74,16 +70,13 @@ def numeric_parts(extra_info: Any) -> dict[str, float]:
     return {name: number for name, number in numbers.items() if number is not None and name != "score"}
 
 
-def _record_output(rollout: Rollout, worker: Any, output: Any) -> None:
-    root, conversation = rollout._root, rollout._conversation
-    extra = output.extra_fields
+def _record_output(rollout: OpenRollout, worker: Any, output: Any) -> None:
+    root, extra = rollout.root, output.extra_fields
     at_limit = len(output.response_ids) >= worker.rollout_config.response_length
     root.set({keys.HIT_LENGTH_LIMIT: at_limit or None})
     for key, name in ((keys.POLICY_VERSION_MIN, "min_global_steps"), (keys.POLICY_VERSION_MAX, "max_global_steps")):
         root.set({key: extra[name] if isinstance(extra.get(name), int) else None})
-    tokens = {name: getattr(output, name) for name in ("prompt_ids", "response_ids", "response_mask")}
-    conversation.root_output = root.set_output(tokens)
-    conversation.set_tokens(*map(list, tokens.values()))
+    rollout.set_tokens(output.prompt_ids, output.response_ids, output.response_mask)
 
 
 def _leave_mark(mark: handover.Mark, row: dict[str, Any], outputs: int) -> None:
@@ -94,29 +87,24 @@ def _leave_mark(mark: handover.Mark, row: dict[str, Any], outputs: int) -> None:
         handover.mark_queued(f"{row['uid']}_{row['session_id']}_{outputs - 1}", mark)
 
 
-def _compute_score(original: Any) -> Any:
-    async def score(self: Any, outputs: Any, *args: Any, **kwargs: Any) -> Any:
-        rollout, span = scope_in().rollout, OpenSpan()
-        if rollout is None:
-            return await original(self, outputs, *args, **kwargs)
-        row = kwargs.get("kwargs", args[0] if args else None) or {}
+def _compute_score(self: Any, outputs: Any, kwargs: Any, *args: Any, **options: Any) -> Steps:
+    if (rollout := rollout_in(scope_in())) is None:
+        return
+    row, span = kwargs or {}, OpenSpan()
+    with guarded:
+        if rollout.root.recorder:
+            _record_output(rollout, self, outputs[-1])
+    if outputs[-1].reward_score is None and self.reward_loop_worker_handles is not None:
+        shown = {name: row[name] for name in ("data_source", "reward_model") if name in row}
+        span = start_span("compute_score", "reward", input=shown)
+    with span:
+        yield
         with guarded:
-            if rollout._root.recorder:
-                _record_output(rollout, self, outputs[-1])
-            if outputs[-1].reward_score is None and self.reward_loop_worker_handles is not None:
-                shown = {name: row[name] for name in ("data_source", "reward_model") if name in row}
-                span = start_span("compute_score", "reward", input=shown)
-        with span:
-            result = await original(self, outputs, *args, **kwargs)
-            with guarded:
-                reward, extra_info = outputs[-1].reward_score, outputs[-1].extra_fields.get("reward_extra_info")
-                span.set_output({"reward_score": reward, "reward_extra_info": extra_info})
-                set_reward(reward, numeric_parts(extra_info))
-                if rollout.ref:
-                    _leave_mark(handover.Mark(rollout.ref, as_number(reward)), row, len(outputs))
-        return result
-
-    return score
+            reward, extra_info = outputs[-1].reward_score, outputs[-1].extra_fields.get("reward_extra_info")
+            span.set_output({"reward_score": reward, "reward_extra_info": extra_info})
+            rollout.set_reward(reward, numeric_parts(extra_info))
+            if rollout.ref:
+                _leave_mark(handover.Mark(rollout.ref, as_number(reward)), row, len(outputs))
 
 
 def _groups(batch: Any) -> list[str]:
@@ -147,29 +135,17 @@ def _plan(workers: list[Any], prompts: Any) -> handover.Dispatch:
     return handover.Dispatch(workers, os.urandom(8).hex(), chunks)
 
 
-def _generate_chunk(original: Any) -> Any:
-    async def generate(self: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
-        chunk = None
-        with guarded:
-            chunk = handover.claim_chunk(_chunk_name(batch, _groups(batch)))
-        token = handover.current_chunk.set(chunk)
-        try:
-            return await original(self, batch, *args, **kwargs)
-        finally:
-            leave(token)
-
-    return generate if inspect.iscoroutinefunction(original) else None
+def _generate_chunk(self: Any, batch: Any, *args: Any, **kwargs: Any) -> Steps:
+    token = handover.current_chunk.set(handover.claim_chunk(_chunk_name(batch, _groups(batch))))
+    try:
+        yield
+    finally:
+        leave(token)
 
 
-def _trajectory_info(original: Any) -> Any:
-    async def describe(*args: Any, **kwargs: Any) -> Any:
-        trajectories = await original(*args, **kwargs)
-        with guarded:
-            if (chunk := handover.current_chunk.get()) and len(trajectories) == len(chunk.numbers):
-                chunk.trajectories = trajectories
-        return trajectories
-
-    return describe if inspect.iscoroutinefunction(original) else None
+def _after_trajectory_info(trajectories: Any, *args: Any, **kwargs: Any) -> None:
+    if (chunk := handover.current_chunk.get()) and len(trajectories) == len(chunk.numbers):
+        chunk.trajectories = trajectories
 
 
 def _generate_sequences(original: Any) -> Any:
@@ -207,15 +183,30 @@ def _on_queue_manager(manager: Any, *args: Any, **kwargs: Any) -> None:
 
 _V0_ROWS = "unique rollout_n, advantages and late rewards on v0"
 HOOKS = [
-    Hook(_MODULE, "AgentLoopWorker._run_agent_loop", _run_agent_loop, "rollouts' full identity"),
-    Hook(_MODULE, "AgentLoopWorker._compute_score", _compute_score, "rewards and transcripts"),
-    Hook(_MODULE, "AgentLoopWorker.generate_sequences", _generate_chunk, _V0_ROWS),
-    Hook(_MODULE, "get_trajectory_info", _trajectory_info, _V0_ROWS),
-    Hook(_MODULE, "AgentLoopManager.generate_sequences", _generate_sequences, _V0_ROWS),
+    Hook(
+        _MODULE,
+        "AgentLoopWorker._run_agent_loop",
+        around(_run_agent_loop),
+        "rollouts' full identity",
+        "self sampling_params trajectory",
+        "coroutine",
+    ),
+    Hook(
+        _MODULE,
+        "AgentLoopWorker._compute_score",
+        around(_compute_score),
+        "rewards and transcripts",
+        "self outputs kwargs",
+        "coroutine",
+    ),
+    Hook(_MODULE, "AgentLoopWorker.generate_sequences", around(_generate_chunk), _V0_ROWS, "self batch", "coroutine"),
+    Hook(_MODULE, "get_trajectory_info", after(_after_trajectory_info), _V0_ROWS, "step index", "coroutine"),
+    Hook(_MODULE, "AgentLoopManager.generate_sequences", _generate_sequences, _V0_ROWS, "self prompts"),
     Hook(
         "verl.trainer.ppo.v1.agent_loop_tq",
         "AgentLoopManagerTQ.generate_sequences",
         before(_on_queue_manager),
         "advantages and late rewards on v1",
+        "self",
     ),
 ]

@@ -14,7 +14,7 @@ from otel_rollout._runtime.scope import is_traced, scope_in
 from otel_rollout._tracing.spans import OpenSpan, start_span
 from otel_rollout._tracing.steps import record_metrics, start_step
 from otel_rollout._tracing.values import attribute_value
-from otel_rollout._hooks.patch import Hook, before
+from otel_rollout.integrations import Hook, before
 from otel_rollout.integrations.verl.trace_module import adopt_config
 
 
@@ -106,7 +106,13 @@ def _on_log(self: Any, data: Any, step: Any = None, *args: Any, **kwargs: Any) -
 
 
 HOOKS = [
-    Hook("verl.utils.profiler.performance", "_timer", _timer, "steps and their phases"),
-    Hook("verl.utils.tracking", "Tracking.__init__", before(_on_tracking), "the project's name"),
-    Hook("verl.utils.tracking", "Tracking.log", before(_on_log), "metrics"),
+    Hook("verl.utils.profiler.performance", "_timer", _timer, "steps and their phases", "name", "generator"),
+    Hook(
+        "verl.utils.tracking",
+        "Tracking.__init__",
+        before(_on_tracking),
+        "the project's name",
+        "self project_name experiment_name",
+    ),
+    Hook("verl.utils.tracking", "Tracking.log", before(_on_log), "metrics", "self data step"),
 ]

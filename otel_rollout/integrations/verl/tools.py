@@ -10,10 +10,11 @@ from typing import Any
 from otel_rollout._base import keys
 from otel_rollout._base.guard import guarded
 from otel_rollout._base.interruptions import ignoring
+from otel_rollout._hooks.observers import Steps
 from otel_rollout._runtime.scope import leave
 from otel_rollout._tracing.spans import OpenSpan, start_span
 from otel_rollout._tracing.values import attribute_value
-from otel_rollout._hooks.patch import Hook
+from otel_rollout.integrations import Hook, around
 
 _ERROR_TEXTS = {
     "Unknown function '": "UnknownTool",
@@ -36,38 +37,41 @@ class _CatchInFlight(logging.Filter):
 _catch_in_flight = _CatchInFlight()
 
 
+def _trace_call(self: Any, tool_call: Any, *args: Any, **kwargs: Any) -> Steps:
+    arguments = tool_call.arguments
+    with ignoring(ValueError, TypeError, RecursionError):
+        arguments = json.loads(arguments)
+    name = str(attribute_value(tool_call.name))[:200]
+    input = arguments if isinstance(arguments, dict) else {"arguments": arguments}
+    with start_span(
+        name, "tool", input=input, attributes={keys.OPERATION: "execute_tool", keys.TOOL_NAME: name}
+    ) as span:
+        token = _current_call.set(span)
+        try:
+            result = yield
+        finally:
+            leave(token)
+        with guarded:
+            response, tool_reward, metrics = result
+            span.set_output({"response": response, "tool_reward": tool_reward, "metrics": metrics})
+            for opening, error_type in _ERROR_TEXTS.items():
+                if (response.text or "").startswith(f"{opening}{tool_call.name}'"):
+                    span.fail(error_type, response.text)
+
+
 def _call_tool(original: Any) -> Any:
     if isinstance(logger := inspect.unwrap(original).__globals__.get("logger"), logging.Logger):
         logger.addFilter(_catch_in_flight)
-
-    async def call(self: Any, tool_call: Any, *args: Any, **kwargs: Any) -> Any:
-        span = OpenSpan()
-        with guarded:
-            arguments = tool_call.arguments
-            with ignoring(ValueError, TypeError, RecursionError):
-                arguments = json.loads(arguments)
-            name = str(attribute_value(tool_call.name))[:200]
-            span = start_span(
-                name,
-                "tool",
-                input=arguments if isinstance(arguments, dict) else {"arguments": arguments},
-                attributes={keys.OPERATION: "execute_tool", keys.TOOL_NAME: name},
-            )
-        token = _current_call.set(span)
-        with span:
-            try:
-                result = await original(self, tool_call, *args, **kwargs)
-            finally:
-                leave(token)
-            with guarded:
-                response, tool_reward, metrics = result
-                span.set_output({"response": response, "tool_reward": tool_reward, "metrics": metrics})
-                for opening, error_type in _ERROR_TEXTS.items():
-                    if (response.text or "").startswith(f"{opening}{tool_call.name}'"):
-                        span.fail(error_type, response.text)
-        return result
-
-    return call
+    return around(_trace_call)(original)
 
 
-HOOKS = [Hook("verl.experimental.agent_loop.tool_agent_loop", "ToolAgentLoop._call_tool", _call_tool, "tool calls")]
+HOOKS = [
+    Hook(
+        "verl.experimental.agent_loop.tool_agent_loop",
+        "ToolAgentLoop._call_tool",
+        _call_tool,
+        "tool calls",
+        "self tool_call",
+        "coroutine",
+    )
+]

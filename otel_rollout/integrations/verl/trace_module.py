@@ -3,15 +3,16 @@
 import inspect
 from typing import Any
 
-from otel_rollout._runtime import lifecycle
 from otel_rollout._base.guard import guarded
+from otel_rollout._runtime import lifecycle
+from otel_rollout._runtime.scope import scope_in
 from otel_rollout._tracing.blocks import Block, Nested
 from otel_rollout._tracing.calls import Op
-from otel_rollout._tracing.verl_config import verl_default_mlflow_uri
 from otel_rollout._tracing.ops import traced
-from otel_rollout._tracing.rollouts import Rollout, limit_samples, rollout_trace_attr
-from otel_rollout._runtime.scope import scope_in
-from otel_rollout._hooks.patch import Hook
+from otel_rollout._tracing.rollouts import OpenRollout, rollout_trace_attr
+from otel_rollout._tracing.sample_limit import limit_samples
+from otel_rollout._tracing.verl_config import verl_default_addresses
+from otel_rollout.integrations import Hook
 
 _MODULE = "verl.utils.rollout_trace"
 _SERVED_BACKENDS = ("mlflow", "weave")
@@ -21,7 +22,7 @@ def adopt_config(project_name: Any, experiment_name: Any, backend: Any) -> None:
     if session := lifecycle.session():
         session.suggest_names(project_name, experiment_name)
         if backend in _SERVED_BACKENDS:
-            session.add_exporters([backend], verl_default_mlflow_uri())
+            session.add_exporters([backend], verl_default_addresses())
 
 
 def _trace_config(original: Any) -> Any:
@@ -66,7 +67,7 @@ def _start_rollout(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if scope_in().rollout is None:
         with guarded:
             block = rollout_trace_attr(*args, **kwargs)
-    return Rollout() if block is None else block.start()
+    return OpenRollout() if block is None else block.start()
 
 
 def _trace_attr(original: Any) -> Any:
@@ -77,7 +78,15 @@ def _trace_attr(original: Any) -> Any:
 
 
 HOOKS = [
-    Hook(_MODULE, "RolloutTraceConfig.init", _trace_config, "verl's trace settings"),
-    Hook(_MODULE, "rollout_trace_op", _trace_op, "LLM turns and @rollout_trace_op methods"),
-    Hook(_MODULE, "rollout_trace_attr", _trace_attr, "your own rollout_trace_attr blocks"),
+    Hook(
+        _MODULE,
+        "RolloutTraceConfig.init",
+        _trace_config,
+        "verl's trace settings",
+        "cls project_name experiment_name backend",
+    ),
+    Hook(_MODULE, "rollout_trace_op", _trace_op, "LLM turns and @rollout_trace_op methods", "func"),
+    Hook(
+        _MODULE, "rollout_trace_attr", _trace_attr, "your own rollout_trace_attr blocks", "sample_index step rollout_n"
+    ),
 ]

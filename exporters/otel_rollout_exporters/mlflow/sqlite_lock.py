@@ -1,0 +1,18 @@
+"""A lock for the first use of an MLflow SQLite file, which the MLflow tracker takes too."""
+
+import contextlib
+from pathlib import Path
+
+from otel_rollout._export import FileLock
+
+
+def sqlite_file(uri: str) -> Path | None:
+    return Path(uri.removeprefix("sqlite:///").partition("?")[0]) if uri.startswith("sqlite:///") else None
+
+
+def sqlite_first_use(uri: str) -> contextlib.AbstractContextManager[None]:
+    """MLflow migrates a new file without a lock, and processes that open it together crash."""
+    if (file := sqlite_file(uri)) is None:
+        return contextlib.nullcontext()
+    file.parent.mkdir(parents=True, exist_ok=True)
+    return FileLock(file.with_name(file.name + ".lock"))

@@ -1,0 +1,93 @@
+"""DuckDB over compacted segments, and telling a damaged file from a faulty query."""
+
+import contextlib
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import duckdb
+
+from otel_rollout._journal.damage import Damage, DamagedSegment
+from otel_rollout._journal.layout import Segment
+
+DatabaseError = duckdb.Error
+# Faults of a query or of this process, which say nothing about a file.
+_NOT_DAMAGE = (
+    duckdb.ParserException,
+    duckdb.BinderException,
+    duckdb.CatalogException,
+    duckdb.OutOfMemoryException,
+    duckdb.InterruptException,
+)
+
+# One query at a time bounds the shipper's memory.
+_one_at_a_time = threading.Lock()
+
+
+def literal(value: object) -> str:
+    return "'" + str(value).replace("'", "''") + "'"
+
+
+def file_list(paths: Iterable[Path]) -> str:
+    # DuckDB expands wildcards in file names, and would read `lr=0.1/` in a path as a column.
+    names = ("".join(f"[{char}]" if char in "*?[" else char for char in str(path)) for path in paths)
+    return f"[{', '.join(map(literal, names))}], hive_partitioning = false"
+
+
+def connect(**config: Any) -> duckdb.DuckDBPyConnection:
+    connection = duckdb.connect(config={"autoinstall_known_extensions": False, **config})
+    connection.execute("SET enable_progress_bar = false")
+    return connection
+
+
+@contextlib.contextmanager
+def background_connection() -> Iterator[duckdb.DuckDBPyConnection]:
+    with _one_at_a_time, connect(threads=1, temp_directory="") as connection:
+        yield connection
+
+
+def may_be_damage(error: Exception) -> bool:
+    return not isinstance(error, _NOT_DAMAGE) and "Too many open files" not in str(error)
+
+
+def is_damaged(path: Path) -> bool:
+    """Reads the whole file, so it is asked only after a query has failed."""
+    texts = " AND ".join(f"json_valid({name})" for name in ("attributes", "details", "resource"))
+    try:
+        with background_connection() as connection:
+            query = f"SELECT bool_and({texts}), max(hash(COLUMNS(*))) FROM read_parquet({file_list([path])})"
+            return connection.execute(query).fetchall()[0][0] is False
+    except (duckdb.Error, UnicodeError) as error:
+        return may_be_damage(error) and path.exists()
+
+
+def select(paths: Sequence[Path], columns: str, condition: str) -> list[Any]:
+    """Raises DamagedSegment if one of the files is at fault."""
+    try:
+        with background_connection() as connection:
+            query = f"SELECT {columns} FROM read_parquet({file_list(paths)}) WHERE {condition}"
+            return connection.execute(query).fetchall()
+    except (duckdb.Error, UnicodeError) as error:
+        if may_be_damage(error) and any(map(is_damaged, paths)):
+            raise DamagedSegment from error
+        raise
+
+
+def select_undamaged(segments: Sequence[Segment], columns: str, condition: str, damage: Damage) -> list[Any]:
+    try:
+        return select([segment.path for segment in segments], columns, condition) if segments else []
+    except DamagedSegment:
+        damaged = [segment for segment in segments if is_damaged(segment.path)]
+    for segment in damaged:
+        damage.add_file(segment)
+    paths = [segment.path for segment in segments if segment not in damaged]
+    return select(paths, columns, condition) if paths else []
+
+
+def in_traces(trace_ids: set[str]) -> str:
+    return f"trace_id IN (SELECT unnest(string_split({literal(','.join(trace_ids))}, ',')))"
+
+
+def segments_holding(segments: Sequence[Segment], trace_ids: set[str], damage: Damage) -> set[str]:
+    return {name for (name,) in select_undamaged(segments, "DISTINCT segment", in_traces(trace_ids), damage)}

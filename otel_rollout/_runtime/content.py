@@ -1,0 +1,30 @@
+"""What may be recorded of a span's content, and the means to record it."""
+
+from collections.abc import Callable
+from typing import Any
+
+from otel_rollout._base.settings import Settings
+from otel_rollout._payload.content_filter import ContentFilter
+from otel_rollout._payload.encoder import Encoder
+from otel_rollout._runtime.decoder import Decoder
+
+
+class ContentPolicy:
+    def __init__(self, settings: Settings) -> None:
+        self.decoder = Decoder()
+        self.adjust(settings)
+
+    def adjust(self, settings: Settings, mask: Callable[[Any], Any] | None = None, tokenizer: Any = None) -> None:
+        self.settings = settings
+        self.tokenizer = tokenizer
+        limit = settings.max_payload_bytes
+        self.encoder = Encoder(limit, settings.mask_keys, mask, settings.keep_keys)
+        # For the decoder's thread, which need not hurry.
+        self.background_encoder = Encoder(limit, mask=mask, secrets=self.encoder.secrets, quiet=True, hurried=False)
+        self.content_filter = ContentFilter(self.encoder, settings.capture_content)
+        self.pause_payloads(False)
+
+    def pause_payloads(self, is_paused: bool) -> None:
+        """For as long as the disk has no room for them."""
+        self.captures = self.settings.capture_content and not is_paused
+        self.decodes = self.captures and self.settings.token2text

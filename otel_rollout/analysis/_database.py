@@ -1,0 +1,158 @@
+"""A run as DuckDB views, which every query and the public Run stand on."""
+
+import tempfile
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from otel_rollout._journal import sql
+from otel_rollout._journal.damage import Damage
+from otel_rollout._journal.formats import open_raw
+from otel_rollout._journal.layout import HostDir, RunDir, RunError, Segment
+from otel_rollout._journal.reader import read_traces
+from otel_rollout._journal.span_record import SpanRecord
+from otel_rollout._journal.table import Staging
+from otel_rollout.analysis import _views
+from otel_rollout.analysis._trace import Trace, build_trace
+
+Row = dict[str, Any]
+Result = TypeVar("Result")
+
+
+class Database:
+    """Without `live_payloads`, spans that are not compacted yet have no input and output in the views."""
+
+    def __init__(self, run: RunDir, *, live_payloads: bool = False) -> None:
+        self.run_id = run.run_id
+        self.run_dir = run
+        self._scratch = tempfile.TemporaryDirectory(prefix="otel_rollout_")
+        self._segments: dict[str, tuple[HostDir, Segment]] = {}
+        self._open_outcomes: dict[str, str] = {}
+        self._has_rollouts_table = False
+        self.damage = Damage()
+        self._live = self._stage_raw_segments(live_payloads)
+        self._db = self._connect()
+        self._despite_damage(self._create_views)
+
+    def _connect(self) -> Any:
+        connection = sql.connect(temp_directory=self._scratch.name)
+        connection.execute("SET parquet_metadata_cache = true")
+        return connection
+
+    def _despite_damage(self, action: Callable[[], Result]) -> Result:
+        """Damage inside a file shows only when a query reads that part. The file is then left out."""
+        try:
+            return action()
+        except (sql.DatabaseError, UnicodeError) as error:
+            segments = [each for _, each in self._segments.values() if each.compacted and sql.may_be_damage(error)]
+            if not (damaged := [segment for segment in segments if sql.is_damaged(segment.path)]):
+                raise
+        for segment in damaged:
+            self.damage.add_file(segment)
+            del self._segments[segment.name]
+        self._db.close()
+        self._db, self._has_rollouts_table = self._connect(), False
+        if action != self._create_views:
+            self._create_views()
+        return action()
+
+    def _create_views(self) -> None:
+        files = [self._live, *(segment.path for _, segment in self._segments.values() if segment.compacted)]
+        self._db.execute(f"CREATE VIEW _stored AS FROM read_parquet({sql.file_list(files)})")
+        self._db.execute(f"CREATE TABLE _rare_stored AS {_views.RARE_ROWS}")
+        self._db.execute(f"CREATE TABLE _late_steps AS {_views.LATE_STEPS}")
+        facts = (
+            sql.literal(self.run_id),
+            "BIGINT" if self._rows(_views.SAMPLES_ARE_NUMBERS)[0]["numbers"] else "VARCHAR",
+            bool(self._rows("FROM _late_steps LIMIT 1")),
+        )
+        inner = {"_all": _views.completed("_stored", *facts), "_rare": _views.completed("_rare_stored", *facts)}
+        for name, query in (inner | _views.VIEWS).items():
+            self._db.execute(f'CREATE VIEW "{name}" AS {query}')
+
+    def _stage_raw_segments(self, payloads: bool) -> Path:
+        """One scratch file, shaped like a compacted segment, for all those that are not compacted yet."""
+        staging = Staging(Path(self._scratch.name, "live.tsv"))
+        for host in self.run_dir.hosts():
+            for segment in self.damage.whole_segments(host):
+                if not segment.compacted:
+                    outcome = self._open_outcomes[segment.name] = host.open_outcome(segment)
+                    try:
+                        with open_raw(segment) as reader:
+                            staging.add(segment.name, reader.spans(include_open=True), payloads, outcome)
+                        self.damage.add_records(segment.path, reader.damaged)
+                    except FileNotFoundError:
+                        segment = host.segment(segment.name)
+                self._segments[segment.name] = (host, segment)
+        live = staging.path.with_suffix(".parquet")
+        with self._connect() as connection:
+            connection.execute(f"COPY ({staging.query()}) TO {sql.literal(live)} (FORMAT parquet)")
+        staging.path.unlink()
+        return live
+
+    def keep_rollouts(self) -> None:
+        """For callers that will ask many questions of them."""
+        if not self._has_rollouts_table:
+            self.query(f"DROP VIEW rollouts; CREATE TABLE rollouts AS {_views.ROLLOUTS}")
+            self._has_rollouts_table = True
+
+    def query(self, query: str, parameters: Sequence[Any] = ()) -> list[Row]:
+        return self._despite_damage(lambda: self._rows(query, parameters))
+
+    def _rows(self, query: str, parameters: Sequence[Any] = ()) -> list[Row]:
+        result = self._db.execute(query, parameters or None)
+        names: list[str] = []
+        for name, *_ in result.description or ():
+            names.append(name if name not in names else f"{name}_{len(names)}")
+        return [dict(zip(names, values, strict=True)) for values in result.fetchall()]
+
+    def user_query(self, query: str, parameters: Sequence[Any] = ()) -> list[Row]:
+        """For SQL that a user wrote. A view's name stands for all its rows."""
+        try:
+            return self.query(_as_query(query), parameters)
+        except sql.DatabaseError as error:
+            raise RunError(f"{error}\nThe views are {', '.join(_views.VIEWS)}.") from None
+
+    def last_columns(self) -> list[str]:
+        return [name for name, *_ in self._db.description or ()]
+
+    def dataframe(self, query: str, parameters: Sequence[Any]) -> Any:
+        return self._despite_damage(lambda: self._db.execute(_as_query(query), parameters or None).df())
+
+    def trace(self, trace_id: str) -> Trace:
+        """One rollout's, or any other trace's, tree and transcript. The start of an id is enough."""
+        wanted = trace_id.strip().lower().removeprefix("tr-")
+        ids = self.query(
+            f"SELECT DISTINCT trace_id FROM _stored WHERE starts_with(trace_id, {sql.literal(wanted)}) LIMIT 2"
+        )
+        if len(ids) != 1:
+            raise RunError(f"{'more than one' if ids else 'no'} trace in run {self.run_id} has an id like {trace_id!r}")
+        if (found := self.traces([ids[0]["trace_id"]]).get(ids[0]["trace_id"])) is None:
+            raise RunError(f"the trace {trace_id!r} is in a damaged file")
+        return found
+
+    def traces(self, trace_ids: Collection[str]) -> dict[str, Trace]:
+        records: dict[str, list[SpanRecord]] = defaultdict(list)
+        open_outcomes = {}
+        for row in self.query(f"SELECT DISTINCT segment FROM _stored WHERE {sql.in_traces(set(trace_ids))}"):
+            for record in read_traces(*self._segments[row["segment"]], set(trace_ids), self.damage, include_open=True):
+                records[record.trace_id].append(record)
+                if record.end_ns is None:
+                    open_outcomes[record.span_id] = self._open_outcomes[row["segment"]]
+        return {trace_id: build_trace(found, open_outcomes) for trace_id, found in records.items()}
+
+    def close(self) -> None:
+        self._db.close()
+        self._scratch.cleanup()
+
+    def __enter__(self) -> "Database":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _as_query(query: str) -> str:
+    name = query.strip().lower()
+    return f'FROM "{name}"' if name in _views.VIEWS else query

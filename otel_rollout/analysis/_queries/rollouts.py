@@ -1,0 +1,63 @@
+"""Finding rollouts."""
+
+from otel_rollout._delivery.progress import all_progress
+from otel_rollout._journal.layout import RunDir, RunError
+from otel_rollout._journal.sql import literal
+from otel_rollout.analysis._database import Database
+from otel_rollout.analysis._trace import Trace
+
+_ORDERS = {
+    "worst": ("reward IS NOT NULL", "isfinite(reward), reward, failed_spans DESC"),
+    "best": ("isfinite(reward)", "reward DESC, failed_spans"),
+    # One that is still running may be the slowest of all.
+    "slowest": ("NOT batch_timed", "coalesce(duration_s, (epoch_us(now()) * 1000 - start_ns) / 1e9) DESC"),
+}
+PICKS = tuple(_ORDERS)
+
+
+def rollout_filter(**wanted: object) -> str:
+    """SQL that picks the rollouts with these values; None matches any."""
+    given = {
+        column: str(value).lower() if isinstance(value, bool) else str(value).strip()
+        for column, value in wanted.items()
+        if value is not None
+    }
+    return " AND ".join(f"{column}::VARCHAR = {literal(value)}" for column, value in given.items()) or "true"
+
+
+def find_rollout(run: Database, pick: str | None, **wanted: object) -> str:
+    """The trace id of the one rollout with these values, or of the one that `pick` chooses among them."""
+    chosen = rollout_filter(**wanted)
+    if pick:
+        able, order = _ORDERS[pick]
+        rows = run.query(f"SELECT trace_id FROM rollouts WHERE {chosen} AND {able} ORDER BY {order}, start_ns LIMIT 1")
+    else:
+        rows = run.query(
+            f"SELECT trace_id, rollout_n FROM spans WHERE kind = 'rollout' AND {chosen} ORDER BY start_ns LIMIT 9"
+        )
+    if not rows:
+        needs = {"slowest": " with a time of its own", None: ""}.get(pick, " with a reward")
+        raise RunError(f"run {run.run_id} has no such rollout{needs}; `otel-rollout summary` lists the steps")
+    if len(rows) > 1:
+        some = ", ".join(f"{row['trace_id'][:12]} (rollout {row['rollout_n']})" for row in rows[:8])
+        raise RunError(
+            f"several rollouts match: add --sample, --rollout, --worst, --best or --slowest, or give an id: {some}"
+        )
+    return str(rows[0]["trace_id"])
+
+
+def matching_trace_ids(run: Database, condition: str) -> set[str]:
+    """`condition` is a user's SQL on the rollouts view."""
+    return {row["trace_id"] for row in run.user_query(f"SELECT trace_id FROM rollouts WHERE ({condition}\n)")}
+
+
+def backend_links(run_dir: RunDir, trace: Trace) -> dict[str, str]:
+    """Where a person can see the trace, by backend."""
+    return {
+        "jaeger" if progress.destination.name == "otlp" else progress.destination.name: link.replace(
+            "{trace_id}", trace.trace_id
+        ).replace("{span_id}", trace.root.span_id)
+        for host in run_dir.hosts()
+        for progress in all_progress(host)
+        if (link := progress.state().get("link"))
+    }

@@ -1,0 +1,29 @@
+"""The runs in a directory."""
+
+from datetime import datetime
+from typing import Any
+
+from otel_rollout._journal.damage import Damage
+from otel_rollout._journal.layout import RunDir, RunError
+from otel_rollout._journal.reader import SpanCounter
+
+
+def describe_run(run: RunDir) -> dict[str, Any]:
+    row = {
+        "run_id": run.run_id,
+        "project": run.project,
+        "started": datetime.fromtimestamp(run.started_ns / 1e9).isoformat(" ", "seconds"),
+        "size_bytes": run.size_bytes(),
+    }
+    try:
+        run.check_format()
+    except RunError:
+        return row | {"state": "newer format"}
+    spans, states = 0, set()
+    for host in run.hosts():
+        counter = SpanCounter(host)
+        counts = counter.count()
+        spans += sum(counts.get(segment.name, 0) for segment in Damage().whole_segments(host))
+        states |= {host.open_outcome(segment) for segment in counter.unsealed}
+    state = "running" if "open" in states else "unknown" if states else "ended"
+    return row | {"state": state, "hosts": len(run.hosts()), "spans": spans}
