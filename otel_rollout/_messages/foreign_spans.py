@@ -7,8 +7,9 @@ from otel_rollout import _keys as keys
 from otel_rollout._messages.chat import read_message, read_messages, read_parts
 from otel_rollout._messages.message import Message, raw_message, text_message
 from otel_rollout._messages.prompts import read_prompt
+from otel_rollout._messages.provider_counts import is_length_reason
 from otel_rollout._messages.replies import Choices, read_reply
-from otel_rollout._messages.usage import Usage, is_length_reason, read_usage
+from otel_rollout._messages.usage import Usage, read_usage
 from otel_rollout._messages.values import first, integer, items, members, parsed, string
 
 Attributes = Mapping[str, Any]
@@ -92,7 +93,9 @@ def _indexed(attributes: Attributes, *prefixes: str) -> list[Any]:
                 node = node.setdefault(name, {}) if isinstance(node, dict) else None
             if isinstance(node, dict):
                 node[path[-1]] = value
-    return list(items(_as_lists(tree)))
+    # The SDK's limit on attributes drops some of a long chat's.
+    gap = ["[cut: messages that the span did not keep]"] if tree and max(map(int, tree)) >= len(tree) else []
+    return [*gap, *items(_as_lists(tree))]
 
 
 def _indexed_message(fields: Any) -> Any:
@@ -112,6 +115,10 @@ def _has_content(message: Any) -> bool:
     if parts := items(fields.get("parts")):
         return any(not isinstance(part, dict) or part.keys() - {"type", "id", "name"} for part in parts)
     return first(fields, "content", "tool_calls", "function_call", "parts") is not None
+
+
+def _is_unreadable(message: Any) -> bool:
+    return not isinstance(message, dict) or "unreadable" in message
 
 
 def _listed(value: Any) -> list[Any]:
@@ -138,9 +145,7 @@ def _read_events(events: Iterable[tuple[str, Attributes]]) -> tuple[list[Any], l
     return prompt, replies
 
 
-def _read_chat(
-    attributes: Attributes, events: list[tuple[str, Attributes]]
-) -> tuple[list[Message], Choices, list[Any]]:
+def _read_chat(attributes: Attributes, events: list[tuple[str, Attributes]]) -> tuple[list[Message], Choices, Usage]:
     events = events + [(string(each.get("event.name")), each) for each in _listed(attributes.get("events"))]
     asked, replies = _read_events(events)
     asked = (
@@ -162,7 +167,9 @@ def _read_chat(
     # OpenInference's payloads are the request and the response themselves. Its flattened messages lose reasoning,
     # and the SDK's limit on attributes drops the first ones of a long chat.
     request, response = payload(keys.INPUT, "gen_ai.prompt"), payload(keys.OUTPUT, "gen_ai.completion")
-    prompt = [m for each in asked if _has_content(each) or "role" not in members(each) for m in read_messages([each])]
+    prompt = [
+        m for each in asked if _has_content(each) or members(each).get("role") is None for m in read_messages([each])
+    ]
     if first(members(request), "messages", "input", "contents", "prompt") is not None or not asked:
         prompt = read_prompt(request) or prompt
     instructions = parsed(attributes.get("gen_ai.system_instructions"))
@@ -170,16 +177,17 @@ def _read_chat(
         system = read_parts("system", instructions)
         prompt = system + prompt if system[0]["content"] and prompt[:1] != system else prompt
     choices = [
-        [raw_message(each["unreadable"])] if "unreadable" in members(each) else read_message(each, "assistant")
+        [raw_message(each)] if _is_unreadable(each) else read_message(each, "assistant")
         for each in replies
-        if _has_content(each) or "unreadable" in members(each)
+        if _has_content(each) or _is_unreadable(each)
     ]
     if first(members(response), "choices", "output", "candidates", "role") is not None or not replies:
         choices = read_reply(response, prompt) or choices
     if not prompt and (texts := items(attributes.get("llm.prompts"))):
         prompt = [text_message("user", string(texts[0])) if len(texts) == 1 else raw_message(texts)]
     reasons = [string(members(each).get("finish_reason")) for each in replies]
-    return prompt, choices, list(filter(None, reasons)) or list(read_usage(response).finish_reasons)
+    usage = read_usage(response if isinstance(response, dict) else None)
+    return prompt, choices, usage._replace(finish_reasons=tuple(filter(None, reasons)) or usage.finish_reasons)
 
 
 def read_foreign_span(attributes: Attributes, events: Iterable[tuple[str, Attributes]] = ()) -> ForeignSpan:
@@ -197,7 +205,8 @@ def read_foreign_span(attributes: Attributes, events: Iterable[tuple[str, Attrib
         return ForeignSpan(kind, [], [], usage, name or None, call_id or None, arguments, result)
     if kind is None:
         return ForeignSpan(None, [], [], usage)
-    prompt, choices, reasons = _read_chat(attributes, events)
-    if reasons and not usage.finish_reasons:
-        usage = usage._replace(finish_reasons=tuple(reasons), hit_length_limit=any(map(is_length_reason, reasons)))
+    prompt, choices, in_payload = _read_chat(attributes, events)
+    merged: list[Any] = [other if own in (None, ()) else own for own, other in zip(usage, in_payload, strict=True)]
+    usage = Usage(*merged)
+    usage = usage._replace(hit_length_limit=any(map(is_length_reason, usage.finish_reasons)))
     return ForeignSpan(kind, prompt, choices, usage)

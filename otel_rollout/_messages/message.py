@@ -102,7 +102,8 @@ def _same_arguments(arguments: str) -> Hashable:
 
 def message_key(message: Message) -> tuple[str, str, Hashable]:
     """Equal for messages that differ only in what clients change in passing: ids, spacing, the reasoning field."""
-    content, role = message["content"], message["role"]
+    content = message["content"]
+    role: str = message["role"]
     text = content.strip() if isinstance(content, str) else json_text(content)
     if calls := message.get("tool_calls"):
         calls = tuple((call["function"]["name"], _same_arguments(call["function"]["arguments"])) for call in calls)

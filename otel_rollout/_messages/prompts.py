@@ -4,12 +4,13 @@ from typing import Any, NamedTuple
 
 from otel_rollout._messages.chat import is_message, read_messages, read_parts
 from otel_rollout._messages.message import Message, raw_message, text_message
-from otel_rollout._messages.values import first, integer, is_placeholder, items, members, string
+from otel_rollout._messages.values import first, is_placeholder, items, members, string
 
 _CHATS = ("messages", "raw_prompt", "input", "contents", "conversation", "chat")
 _TEXTS = ("prompt", "input", "contents", "messages", "prompt_text", "prompts", "text", "inputs", "text_inputs")
 _QUESTIONS = ("user_prompt", "user_message", "message", "question", "query", "user_input", "content")
 _SYSTEMS = ("system", "instructions", "system_instruction", "systemInstruction", "system_prompt", "system_message")
+_NOT_TEXTS = ("model", "id", "name", "key", "url", "path", "role", "mode", "device", "client", "stop", *_SYSTEMS)
 _IDS = ("prompt_ids", "input_ids", "prompt_token_ids")
 _LIMITS = ("max_completion_tokens", "max_tokens", "max_new_tokens", "max_output_tokens", "maxOutputTokens")
 _LIMITS_ELSEWHERE = ("max_tokens_to_sample", "num_predict", "n_predict")
@@ -37,7 +38,7 @@ def read_request(arguments: Any) -> Request:
             # The clients pass a sentinel for a limit that was not given.
             for name in _LIMITS + _LIMITS_ELSEWHERE:
                 if type(value := source.get(name)) is int and value > 0:
-                    limit = integer(value)
+                    limit = value
                     break
         if (model and limit) or position > 8:
             break
@@ -48,12 +49,17 @@ def read_request(arguments: Any) -> Request:
     return Request(model, limit)
 
 
+def _positional(values: Any) -> dict[str, Any]:
+    texts = [value for value in values if isinstance(value, str)]
+    return {"prompt": texts[0] if len(texts) == 1 else None, **{str(at): value for at, value in enumerate(values)}}
+
+
 def _scopes(arguments: dict[str, Any]) -> list[dict[str, Any]]:
     """The arguments, then the objects in them, outermost first."""
     scopes = level = [arguments]
     for _ in range(3):
         level = [
-            {"prompt": value[0], **dict(enumerate(value))} if name == "args" and items(value) else value  # type: ignore[dict-item]
+            _positional(value) if name == "args" and items(value) else value
             for scope in level
             for name, value in scope.items()
             if name not in _NOT_PROMPTS and (isinstance(value, dict) or (name == "args" and items(value)))
@@ -110,11 +116,9 @@ def read_prompt(arguments: Any, output: Any = None) -> list[Message]:
     messages = messages or _find_turn([*scopes, echoed], _TEXTS + _QUESTIONS)
     if messages is None:
         given = {name: value for name, value in arguments.items() if value not in (None, {}, [])}
-        texts = [value for name, value in given.items() if isinstance(value, str) and name not in ("model", *_SYSTEMS)]
+        texts = [value for name, value in given.items() if isinstance(value, str) and not name.endswith(_NOT_TEXTS)]
         # Text under an unknown name is the prompt only if nothing else could be.
-        others = any(isinstance(value, list) or name in _IDS for name, value in given.items())
-        named_as_id = any(str(name).endswith(("id", "name", "key", "url")) for name in given)
-        if len(texts) != 1 or others or named_as_id:
+        if len(texts) != 1 or any(isinstance(value, list) or name in _IDS for name, value in given.items()):
             return [raw_message(given)] if given else []
         messages = _as_turn("", texts[0]) or []
     system = next((value for scope in scopes for name in _SYSTEMS if (value := scope.get(name))), None)

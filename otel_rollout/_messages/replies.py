@@ -91,6 +91,8 @@ def _bare_reply(fields: Any, prompt: Sequence[Message], depth: int) -> Choices |
     if isinstance(content, str) or is_blocks or items(fields.get("tool_calls")):
         names = ("reasoning_content", "reasoning", "thinking", "tool_calls")
         return [read_message({"content": content or "", **{name: fields.get(name) for name in names}}, "assistant")]
+    if first(fields, "status", "status_code", "code") not in (None, 0, 200, "ok", "success", "completed"):
+        return None
     for name in _WRAPPERS:
         if found := _choices(fields.get(name), prompt, depth + 1):
             return found

@@ -7,8 +7,8 @@ from typing import Any
 from otel_rollout._messages.chat import read_messages, read_parts
 from otel_rollout._messages.engine_streams import EngineText
 from otel_rollout._messages.message import Message, content_text, tool_call
+from otel_rollout._messages.provider_counts import finish_reason, read_counts
 from otel_rollout._messages.token_counts import count_tokens
-from otel_rollout._messages.usage import finish_reason, read_counts
 from otel_rollout._messages.values import first, integer, items, json_text, members, parsed, string
 
 _EVENTS = ("response.", "message_", "content_block_")

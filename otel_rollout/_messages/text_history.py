@@ -27,11 +27,18 @@ class Alignment(NamedTuple):
 
 
 def _end_of(text: str, prompt: str, position: int, by_model: bool) -> int | None:
-    for pattern in (_SPACE, _SEPARATOR) if by_model else (_SPACE,):
+    for pattern in (_SEPARATOR, _SPACE) if by_model else (_SPACE,):
         match = pattern.match(prompt, position)
         if match and prompt.startswith(text, match.end()):
             return match.end() + len(text)
     return None
+
+
+def _search(text: str, prompt: str, position: int, is_same_chat: bool) -> int:
+    if len(text) >= _DISTINCTIVE:
+        return prompt.find(text, position)
+    start = prompt.find(f"\n{text}\n", position) if text and is_same_chat else -1
+    return start + (start >= 0)
 
 
 def align(history: list[Segment], prompt: str) -> Alignment | None:
@@ -39,7 +46,7 @@ def align(history: list[Segment], prompt: str) -> Alignment | None:
     segments: list[Segment] = []
     new: list[str] = []
     position, unchanged, found = 0, True, False
-    searches = _SEARCHES
+    searches, skipped = _SEARCHES, ""
     for segment in history:
         text = segment.text
         if (end := _end_of(text, prompt, position, segment.by_model)) is None:
@@ -47,13 +54,15 @@ def align(history: list[Segment], prompt: str) -> Alignment | None:
             end = _end_of(text, prompt, position, segment.by_model)
         if end is None and not segments:
             return None
-        if end is None and len(text) >= _DISTINCTIVE and (searches > 0 or segment is history[-1]):
-            if (start := prompt.find(text, position)) < 0:
+        # Only replies are searched for, since tools often give the same result again.
+        if end is None and segment.by_model and (searches > 0 or segment is history[-1]):
+            if (start := _search(text, prompt, position, len(segments) > 1)) < 0:
                 searches -= 1
             else:
-                end = start + len(text)
-                new.append(prompt[position:start].strip())
-                segments.append(Segment(new[-1], False))
+                end, between = start + len(text), prompt[position:start].strip()
+                new += [] if between == skipped else [between]
+                segments.append(Segment(between, False))
+        skipped = text if end is None else ""
         if found := end is not None:
             position = end or 0
             segments.append(segment if text is segment.text else Segment(text, segment.by_model))

@@ -65,6 +65,7 @@ class _Thread:
 class _Source:
     def __init__(self) -> None:
         self.root = _Node()
+        self.previous_prompt: list[Key] = []
         self.shown: set[Key] = set()
         self.neighbours: set[tuple[Key | None, Key]] = set()
         # Threads whose last reply no prompt has repeated, the latest last.
@@ -75,14 +76,16 @@ def _loose(key: Key) -> Key:
     return (key[0], without_thinking(key[1]), key[2]) if key[0] == "assistant" else key
 
 
-def _restates(message: Message, key: Key, thread: _Thread) -> bool:
-    """Whether this is the thread's reply after the caller trimmed it or parsed the tool calls out of it."""
+def _restates(message: Message, key: Key, thread: _Thread, shown: set[Key]) -> bool:
+    """Whether this is the thread's reply after the caller trimmed it, joined it to a prefill or parsed its calls."""
     if thread.reply is None or thread.reply_key is None:
         return False
     _, text, calls = key
     _, written, written_calls = thread.reply_key
     if calls and calls != written_calls:
         return text in written and all(call["function"]["name"] in written for call in message["tool_calls"])
+    if written and text.endswith(written) and ("assistant", text[: -len(written)].strip(), None) in shown:
+        return True
     return bool(text or calls) and (written.startswith(text) or written.endswith(text))
 
 
@@ -115,6 +118,9 @@ class Threads:
             node, known = child, known + 1
             if node.threads:
                 thread, continued = node.threads[0], known
+        if any(key[0] == "assistant" for key in keys[continued:known]):
+            thread = None  # another thread with the same beginning has shown those turns
+        earlier: _Thread | None
         text = plain_text(prompt)
         segments = [] if text is None else [Segment(text.strip(), False)]
         if thread is not None:
@@ -125,11 +131,19 @@ class Threads:
             role = "tool" if aligned.tool_results and alignment.has_last_reply else between_role
             new = [text_message(role, cleaned) for each in alignment.new if (cleaned := self._clean(each))]
             segments, thread = alignment.segments, aligned if alignment.continues else None
-            earlier = aligned if alignment.has_last_reply else None  # type: ignore[assignment]
+            earlier = aligned if alignment.has_last_reply else None
         else:
-            new, earlier = self._not_shown(state, prompt, keys, known)  # type: ignore[assignment]
+            new, earlier = self._not_shown(state, prompt, keys, known)
+        # An agent that keeps no history can meet an observation again. Without it, its reply would follow another.
+        is_like_previous = len(keys) == len(state.previous_prompt) and keys != state.previous_prompt
+        if thread is None and not new and is_like_previous and all(key[0] != "assistant" for key in keys):
+            new = [prompt[-1]]
+        state.previous_prompt = keys
         if earlier is not None:
             self._answered(state, earlier)
+        elif state.waiting and (latest := state.waiting[-1]).tool_results:
+            told = [message["content"] for message in new]
+            latest.tool_results = [each for each in latest.tool_results if each[1]["content"] not in told]
         self._remember(state, keys, min(known, continued) if thread else known)
         node, entries = node.extended(keys[known:]), []
         for choice in choices or [()]:
@@ -160,7 +174,7 @@ class Threads:
             recent, key = state.waiting[: -_RECENT - 1 : -1], _loose(keys[last])
             earlier = next((each for each in recent if each.reply_key == key), None)
             if earlier is None and key not in state.shown:
-                earlier = next((each for each in recent if _restates(prompt[last], key, each)), None)
+                earlier = next((each for each in recent if _restates(prompt[last], key, each, state.shown)), None)
         new = []
         for at in range(known, len(keys)):
             key = _loose(keys[at])

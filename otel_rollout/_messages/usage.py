@@ -3,13 +3,11 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from otel_rollout._messages.provider_counts import finish_reason, is_length_reason, read_counts
+from otel_rollout._messages.streams import assemble, is_chunk_list
 from otel_rollout._messages.token_counts import count_tokens, sequence_lengths
 from otel_rollout._messages.values import first, integer, items, members, string
 
-Counts = tuple[int | None, int | None, int | None, int | None]
-
-_NO_COUNTS: Counts = (None, None, None, None)
-_LENGTH_REASONS = frozenset(("length", "max_tokens", "max_output_tokens", "model_context_window_exceeded"))
 _OWN_STOPS = frozenset(("stop", "end_turn", "stop_sequence", "tool_calls", "tool_call", "tool_use", "eos", "eos_token"))
 
 
@@ -24,56 +22,6 @@ class Usage(NamedTuple):
     hit_length_limit: bool = False
     model: str | None = None
     response_id: str | None = None
-
-
-def _total(*counts: int | None) -> int | None:
-    """None if the first, which the others add to, is unknown."""
-    return None if counts[0] is None else sum(filter(None, counts))
-
-
-def read_counts(usage: Any) -> Counts:
-    """Input, output, cached and reasoning tokens in any provider's usage object."""
-    if usage is None:
-        return _NO_COUNTS
-    fields = members(usage)
-    get = fields.get
-    given, written = get("prompt_tokens"), get("completion_tokens")
-    if given is not None or written is not None:  # OpenAI, LiteLLM, SGLang
-        cached = members(get("prompt_tokens_details")).get("cached_tokens")
-        cached = first(fields, "cached_tokens", "prompt_cache_hit_tokens") if cached is None else cached
-        reasoning = members(get("completion_tokens_details")).get("reasoning_tokens")
-        reasoning = get("reasoning_tokens") if reasoning is None else reasoning
-        return integer(given), integer(written), integer(cached), integer(reasoning)
-    given, written = integer(get("input_tokens")), integer(get("output_tokens"))
-    if given is not None or written is not None:  # Anthropic, Responses, LangChain
-        read = integer(get("cache_read_input_tokens"))
-        given = _total(given, read, integer(get("cache_creation_input_tokens")))
-        cached = first(
-            members(first(fields, "input_tokens_details", "input_token_details")), "cached_tokens", "cache_read"
-        )
-        details = members(first(fields, "output_tokens_details", "output_token_details"))
-        reasoning = first(details, "reasoning_tokens", "reasoning", "thinking_tokens")
-        return given, written, integer(cached) if read is None else read, integer(reasoning)
-    thoughts = integer(first(fields, "thoughts_token_count", "thoughtsTokenCount"))
-    written = integer(first(fields, "candidates_token_count", "candidatesTokenCount"))
-    given = integer(first(fields, "prompt_token_count", "promptTokenCount"))
-    from_tools = integer(first(fields, "tool_use_prompt_token_count", "toolUsePromptTokenCount"))
-    cached = integer(first(fields, "cached_content_token_count", "cachedContentTokenCount"))
-    return _total(given, from_tools), thoughts if written is None else _total(written, thoughts), cached, thoughts
-
-
-def finish_reason(fields: Any) -> str:
-    reason = fields.get("finish_reason") or first(fields, "finishReason", "stop_reason", "done_reason")
-    if reason is None:
-        if fields.get("object") != "response" and fields.get("incomplete_details") is None:
-            return ""
-        status = string(members(fields.get("incomplete_details")).get("reason") or fields.get("status"))
-        return {"completed": "stop", "in_progress": "", "queued": ""}.get(status, status)
-    return string(reason) or string(members(reason).get("type"))
-
-
-def is_length_reason(reason: str) -> bool:
-    return reason.lower() in _LENGTH_REASONS
 
 
 def _reached(reason: str, written: int | None, limit: int | None) -> bool:
@@ -92,8 +40,6 @@ def _sum_of(parts: Sequence[Usage]) -> Usage:
 
 
 def _list_usage(output: Sequence[Any], limit: int | None) -> Usage:
-    from otel_rollout._messages.streams import assemble, is_chunk_list  # which itself reads usage
-
     if not output or isinstance(output[0], (int, float, list, tuple)):
         return Usage()
     if isinstance(output[0], str):  # as in `return text, usage`
@@ -114,7 +60,7 @@ def _langchain_result(generations: Sequence[Any], fields: Any, limit: int | None
             )
             for each in items(choices)
         ] or [Usage()]
-        prompts.append(Usage(*parts[0][:4], *_sum_of(parts)[4:]))  # type: ignore[arg-type]
+        prompts.append(Usage(*parts[0][:4], *_sum_of(parts)[4:]))
     usage = _sum_of(prompts)
     counts = read_counts(members(fields.get("llm_output")).get("token_usage"))
     return Usage(*counts, *usage[4:]) if usage.input_tokens is None else usage
@@ -158,4 +104,4 @@ def _generated_lengths(fields: Any, choices: Sequence[Any]) -> list[int] | None:
         lengths = [count_tokens(choice.get("token_ids")) for choice in choices]
         return None if None in lengths else [length or 0 for length in lengths]
     ids = first(fields, "response_ids", "token_ids", "output_ids", "completion_ids")
-    return None if ids is None else sequence_lengths(ids, fields.get("completion_mask"))
+    return None if ids is None else sequence_lengths(ids, first(fields, "completion_mask", "response_mask"))

@@ -13,7 +13,8 @@ _NO_MEMBERS: dict[str, Any] = {}
 _PLAIN = frozenset((str, bytes, int, float, bool, list, tuple, type(None)))
 # What the encoder writes in place of a value that it could not record as data.
 _PLACEHOLDER = re.compile(
-    r"<[\w.<> ]+ at 0x[0-9a-f]+>\Z|<\w+: unreadable, \w+>\Z|<\w*Stream\w*>\Z|\[(?:cut|not recorded): [^\]]*\]\Z"
+    r"<[\w.<> ]+ at 0x[0-9a-f]+>\Z|<\w+: unreadable, \w+>\Z|<\w*(?:Stream\w*|iterator|generator)>\Z"
+    r"|<Response \[\d+[^\]]*\]>\Z|\[(?:cut|not recorded): [^\]]*\]\Z"
     r"|\w*(?:Output|Response|Completion|Result)\(\w+="
 )
 
