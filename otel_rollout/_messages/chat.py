@@ -149,7 +149,8 @@ def _role(fields: Any) -> str:
         return ROLES.get(role, role)
     if (role := string(first(fields, "type", "from"))) in ROLES and first(fields, "content", "value") is not None:
         return ROLES[role]
-    return "user" if items(fields.get("parts")) else ""
+    # Gemini leaves out the user's role. Other objects with parts say what `kind` they are.
+    return "user" if items(fields.get("parts")) and fields.get("kind") is None else ""
 
 
 def _is_responses_item(fields: Any) -> bool:

@@ -38,6 +38,8 @@ def read_counts(usage: Any) -> Counts:
         details = members(first(fields, "output_tokens_details", "output_token_details"))
         reasoning = first(details, "reasoning_tokens", "reasoning", "thinking_tokens")
         return given, written, integer(cached) if read is None else read, integer(reasoning)
+    if get("prompt_token_count") is None and get("promptTokenCount") is None:
+        return _NO_COUNTS
     thoughts = integer(first(fields, "thoughts_token_count", "thoughtsTokenCount"))
     written = integer(first(fields, "candidates_token_count", "candidatesTokenCount"))
     given = integer(first(fields, "prompt_token_count", "promptTokenCount"))

@@ -23,7 +23,9 @@ def read_reply(output: Any, prompt: Sequence[Message] = (), streamed: bool | Non
             return [[raw_message(output)]]  # as likely a batch as a stream
         streamed = streamed is not False
     if items(output) and (streamed or (not isinstance(output[0], str) and is_chunk_list(output))):
-        output = assemble(output) or output
+        if (assembled := assemble(output)) is None:
+            return [[raw_message(output)]]
+        output = assembled
     return _choices(output, prompt, 0) or [[raw_message(output)]]
 
 

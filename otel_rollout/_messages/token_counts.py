@@ -50,6 +50,8 @@ def sequence_lengths(ids: Any, mask: Any = None, pad_id: int | None = None, pad_
 
     `pad_ends` is for generated ids whose padding is the end-of-text token: the model wrote the first one.
     """
+    if type(ids) is list and mask is None and pad_id is None and ids and type(ids[0]) is type(ids[-1]) is int:
+        return [len(ids)]
     with ignoring(Exception):  # the user's own array type
         source = ids if mask is None else mask
         if _is_array(source):
@@ -75,7 +77,5 @@ def sequence_lengths(ids: Any, mask: Any = None, pad_id: int | None = None, pad_
 
 
 def count_tokens(ids: Any, mask: Any = None, pad_id: int | None = None, pad_ends: bool = False) -> int | None:
-    if type(ids) is list and mask is None and pad_id is None and ids and type(ids[0]) is type(ids[-1]) is int:
-        return len(ids)
     lengths = None if ids is None else sequence_lengths(ids, mask, pad_id, pad_ends)
     return None if lengths is None else sum(lengths)

@@ -67,6 +67,8 @@ def _langchain_result(generations: Sequence[Any], fields: Any, limit: int | None
 
 
 def read_usage(output: Any, requested_limit: int | None = None) -> Usage:
+    if output is None or isinstance(output, str):
+        return Usage()
     if isinstance(output, (list, tuple)):
         return _list_usage(output, requested_limit)
     fields = members(output)

@@ -15,7 +15,7 @@ _PLAIN = frozenset((str, bytes, int, float, bool, list, tuple, type(None)))
 _PLACEHOLDER = re.compile(
     r"<[\w.<> ]+ at 0x[0-9a-f]+>\Z|<\w+: unreadable, \w+>\Z|<\w*(?:Stream\w*|iterator|generator)>\Z"
     r"|<Response \[\d+[^\]]*\]>\Z|\[(?:cut|not recorded): [^\]]*\]\Z"
-    r"|\w*(?:Output|Response|Completion|Result)\(\w+="
+    r"|\w+(?:Output|Response|Completion|Result)\(\w+="
 )
 
 

@@ -148,6 +148,11 @@ def test_lists_of_strings():
     assert read_reply(["a", "b"], streamed=False) == [[assistant("a")], [assistant("b")]]
 
 
+def test_a_stream_of_unknown_chunks_is_raw():
+    [[message]] = read_reply([{"text": "a"}, {"text": "b"}], streamed=True)
+    assert is_raw(message)
+
+
 def test_images():
     picture = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AAECAwQF" * 99}}
     [message] = read_prompt({"messages": [user([picture, {"type": "text", "text": "Ducks?"}])]})
