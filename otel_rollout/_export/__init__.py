@@ -1,6 +1,7 @@
 """Everything that an exporter may import from the core."""
 
 from otel_rollout._base import keys
+from otel_rollout._base.fields import fields_of
 from otel_rollout._base.settings import variable
 from otel_rollout._export.backend import Backend
 from otel_rollout._export.errors import Refused, Rejected, TooLarge, Unavailable, describe
@@ -23,6 +24,7 @@ __all__ = [
     "Unavailable",
     "cut_to_fit",
     "describe",
+    "fields_of",
     "keys",
     "non_finite_name",
     "remember_credential",

@@ -23,6 +23,22 @@ def hex_ids(context: SpanContext) -> tuple[str, str]:
     return f"{context.trace_id:032x}", f"{context.span_id:016x}"
 
 
+def context_extras(context: SpanContext, parent: SpanContext | None = None) -> dict[str, Any]:
+    """What a span's or a link's context has beyond its ids, where that is not the usual."""
+    extras = {
+        "trace_state": context.trace_state.to_header() if context.trace_state else None,
+        "flags": None if context.trace_flags == TraceFlags.SAMPLED else int(context.trace_flags),
+        "remote_parent": True if parent and parent.is_remote else None,
+    }
+    return {name: value for name, value in extras.items() if value is not None}
+
+
+def span_extras(span: ReadableSpan) -> dict[str, Any]:
+    assert span.context is not None
+    version = span.instrumentation_scope and span.instrumentation_scope.version
+    return context_extras(span.context, span.parent) | ({"library_version": version} if version else {})
+
+
 def plain_links(links: Iterable[Link]) -> list[dict[str, Any]]:
     return [{"ids": hex_ids(link.context), "attributes": dict(link.attributes or {})} for link in links]
 
@@ -61,6 +77,7 @@ def to_record(span: ReadableSpan) -> SpanRecord:
         links=storable(plain_links(span.links)),
         span_kind=span.kind.value,
         library=span.instrumentation_scope.name if span.instrumentation_scope else "",
+        extras=span_extras(span),
     )
 
 

@@ -50,6 +50,8 @@ class SpanRecord:
     exported: bool = True
     # Its place among the spans that ended in its segment.
     position: int = -1
+    # What few spans have, so it is stored only then: "trace_state", "flags", "remote_parent", "library_version".
+    extras: dict[str, Any] = field(default_factory=dict)
 
     @property
     def kind(self) -> str | None:

@@ -72,6 +72,7 @@ def _staged_line(segment: str, span: SpanRecord, outcome: str, resource: bytes, 
     details = dump_json(
         {"status": span.status, "events": span.events, "links": span.links, "span_kind": span.span_kind}
         | {"library": span.library, "exported": span.exported}
+        | ({"extras": span.extras} if span.extras else {})
     )
     columns = b"\t".join((orjson.dumps(fields), attributes, parts, details, resource, b""))
     return b"".join((columns, span.input, b"\x1f", span.output, b"\n") if payloads else (columns, b"\x1f\n"))

@@ -13,7 +13,7 @@ from otel_rollout._base import keys
 from otel_rollout._base.guard import guarded
 from otel_rollout._base.interruptions import ignoring, is_interruption, reraise_interruption
 from otel_rollout._base.launch import RunRef
-from otel_rollout._export.sdk_spans import filtered_status, plain_events, plain_links, take_payload
+from otel_rollout._export.sdk_spans import filtered_status, plain_events, plain_links, span_extras, take_payload
 from otel_rollout._journal.formats import OpenSegment, Writer
 from otel_rollout._journal.span_record import STATUS_ERROR
 from otel_rollout._payload.encoder import JsonText
@@ -70,6 +70,8 @@ class JournalProcessor(SpanProcessor):
                 header["library"] = span.instrumentation_scope.name if span.instrumentation_scope else ""
             elif not attributes_keep_their_class():
                 attributes = _with_payloads_marked(attributes.copy())
+            if extras := span_extras(span):
+                header["extras"] = extras
             if span.kind is not SpanKind.INTERNAL:
                 header["span_kind"] = span.kind.value
             if self._is_for_application:

@@ -8,7 +8,7 @@ from opentelemetry.context import Context
 from opentelemetry.trace import Link, SpanContext, TraceFlags, Tracer, get_current_span
 
 from otel_rollout._base.launch import RunRef
-from otel_rollout._export.sdk_spans import plain_links
+from otel_rollout._export.sdk_spans import context_extras, plain_links
 from otel_rollout._runtime.journal_processor import JournalProcessor
 from otel_rollout._runtime.otel_private import SPAN_KEY, LazySpan
 from otel_rollout._runtime.providers import PrivateIds
@@ -48,6 +48,8 @@ class LazyTracer:
             SpanContext(trace_id, span_id, False, _SAMPLED, state),
             (self._stock, self._journal, attributes, links),
         )
+        if parent_id is not None and (parent.is_remote or state):
+            header["extras"] = context_extras(own, parent)
         span = LazySpan.started(name, own, None if parent_id is None else parent, start_ns, origin)
         self._journal.write_start(trace_id, span_id, parent_id, header, attributes, run)
         return span

@@ -190,6 +190,7 @@ class RawReader:
                 header.get("library", keys.LIBRARY),
                 header.get("exported", True),
                 entry.position,
+                header.get("extras", {}),
             )
         except (ValueError, KeyError, TypeError, AttributeError, OverflowError) as error:
             reraise_interruption(error)
