@@ -10,4 +10,6 @@ OUR_PREFIXES = ("rollout.", "gen_ai.")
 
 
 def fields_of(root_attributes: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in root_attributes.items() if key not in OUR_KEYS and not key.startswith(OUR_PREFIXES)}
+    return {
+        key: value for key, value in root_attributes.items() if key not in OUR_KEYS and not key.startswith(OUR_PREFIXES)
+    }
