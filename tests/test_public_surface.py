@@ -38,7 +38,7 @@ FLAGS = {
     "runs": "--dir --json",
     "summary": f"{READER} --step",
     "status": f"{READER} --watch",
-    "show": f"{READER} --step --sample --rollout --trial --validation --worst --best --slowest",
+    "show": f"{READER} --step --sample --rollout --trial --validation --worst --best --slowest --full --message --calls",
     "group": f"{READER} --sample --step --validation",
     "sql": f"{READER} --csv",
     "report": f"{READER} -o --output --step",

@@ -71,6 +71,25 @@ def read_foreign_counts(attributes: Attributes) -> tuple[str | None, Usage]:
     return kind, Usage(given, written, cached, reasoning, reasons, hit, model, response_id)
 
 
+def attributes_in_our_terms(attributes: Attributes) -> dict[str, Any]:
+    """What to store with another library's span, so that it is counted as our own are."""
+    kind, usage = read_foreign_counts(attributes)
+    found: dict[str, Any] = {keys.KIND: kind}
+    if kind == "tool":
+        found[keys.TOOL_NAME] = string(first(attributes, keys.TOOL_NAME, "tool.name")) or None
+    elif kind == "llm":
+        reasons = usage.finish_reasons
+        if not reasons:  # some libraries have them only in the reply
+            reply = parsed(attributes.get(keys.OUTPUT))
+            replies = _listed(attributes.get("gen_ai.output.messages"))
+            reasons = tuple(string(each.get("finish_reason")) for each in replies)
+            reasons += read_usage(reply).finish_reasons if isinstance(reply, dict) else ()
+        found |= {keys.INPUT_TOKENS: usage.input_tokens, keys.OUTPUT_TOKENS: usage.output_tokens}
+        found |= {keys.CACHED_TOKENS: usage.cached_tokens}
+        found[keys.HIT_LENGTH_LIMIT] = any(map(is_length_reason, reasons)) or None
+    return {key: value for key, value in found.items() if value is not None}
+
+
 def _as_lists(tree: Any) -> Any:
     if not isinstance(tree, dict):
         return tree

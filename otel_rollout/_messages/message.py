@@ -20,7 +20,7 @@ ROLES = {
     **dict.fromkeys(("tool", "function", "ToolMessageChunk"), "tool"),
 }
 _BASE64 = re.compile(r"(?<=;base64,)[\w+/=-]{16,}", re.ASCII)
-_ENCODED_FIELD = re.compile(r'("\w*(?:data|base64|b64_json|content|result|bytes)":")[\w+/=-]{200,}', re.ASCII)
+_ENCODED_FIELD = re.compile(r'("\w*(?:data|base64|b64_json|content|result|bytes)": ?")[\w+/=-]{200,}', re.ASCII)
 
 
 def text_message(role: str, text: str) -> Message:
@@ -54,6 +54,11 @@ def _image_placeholder(url: str) -> str:
     if url.startswith("data:"):
         return f"[image: {re.split('[;,]', url[5:40])[0]}]"
     return f"[image: {url[:200]}]" if url.startswith(("http", "/", "file:", "gs:", "s3:")) else "[image]"
+
+
+def without_base64(text: str) -> str:
+    """For JSON text that may hold an image."""
+    return _ENCODED_FIELD.sub(r"\1...", _BASE64.sub("...", text))
 
 
 def content_text(message: Message) -> str:

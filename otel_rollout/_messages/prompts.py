@@ -11,7 +11,7 @@ _TEXTS = ("prompt", "input", "contents", "messages", "prompt_text", "prompts", "
 _QUESTIONS = ("user_prompt", "user_message", "message", "question", "query", "user_input", "content")
 _SYSTEMS = ("system", "instructions", "system_instruction", "systemInstruction", "system_prompt", "system_message")
 _NOT_TEXTS = ("model", "id", "name", "key", "url", "path", "role", "mode", "device", "client", "stop", *_SYSTEMS)
-_IDS = ("prompt_ids", "input_ids", "prompt_token_ids")
+ID_ARGUMENTS = ("prompt_ids", "input_ids", "prompt_token_ids")
 _LIMITS = ("max_completion_tokens", "max_tokens", "max_new_tokens", "max_output_tokens", "maxOutputTokens")
 _LIMITS_ELSEWHERE = ("max_tokens_to_sample", "num_predict", "n_predict")
 _OPTIONS = frozenset(
@@ -22,6 +22,9 @@ _OPTIONS = frozenset(
 )
 # These hold chats or text that are not what the model was given.
 _NOT_PROMPTS = ("tools", "functions", "response_format", "metadata", "stop", "prediction")
+
+# Arguments that have none of these names tell `read_request` nothing.
+REQUEST_ARGUMENTS = frozenset(("model", "model_name", *_LIMITS, *_LIMITS_ELSEWHERE, *_OPTIONS))
 
 
 class Request(NamedTuple):
@@ -118,7 +121,7 @@ def read_prompt(arguments: Any, output: Any = None) -> list[Message]:
         given = {name: value for name, value in arguments.items() if value not in (None, {}, [])}
         texts = [value for name, value in given.items() if isinstance(value, str) and not name.endswith(_NOT_TEXTS)]
         # Text under an unknown name is the prompt only if nothing else could be.
-        if len(texts) != 1 or any(isinstance(value, list) or name in _IDS for name, value in given.items()):
+        if len(texts) != 1 or any(isinstance(value, list) or name in ID_ARGUMENTS for name, value in given.items()):
             return [raw_message(given)] if given else []
         messages = _as_turn("", texts[0]) or []
     system = next((value for scope in scopes for name in _SYSTEMS if (value := scope.get(name))), None)

@@ -18,6 +18,7 @@ from otel_rollout._messages.text_history import Alignment, Segment, align
 Key = tuple[str, str, Hashable]
 
 _RECENT = 64  # threads that are searched one by one
+_NODE_BYTES = 400
 
 
 class Entry(NamedTuple):
@@ -72,6 +73,12 @@ class _Source:
         self.waiting: list[_Thread] = []
 
 
+def _key(message: Message) -> Key:
+    """A plain-text prompt holds all the turns before it, so keeping each one would take their square in memory."""
+    role, text, calls = key = message_key(message)
+    return key if role == "assistant" or len(text) < 200 else (role, f"{len(text)} {hash(text)}", calls)
+
+
 def _loose(key: Key) -> Key:
     return (key[0], without_thinking(key[1]), key[2]) if key[0] == "assistant" else key
 
@@ -95,6 +102,8 @@ class Threads:
     def __init__(self, clean: Callable[[str], str] = str.strip) -> None:
         """`clean` tidies the text between two replies in a plain-text prompt."""
         self._clean = clean
+        # Roughly the bytes that it holds.
+        self.size = 0
         self._threads: list[_Thread] = []
         self._sources: defaultdict[str, _Source] = defaultdict(_Source)
 
@@ -110,7 +119,7 @@ class Threads:
 
         Text between two replies in a plain-text prompt gets `between_role`, or `tool` if a tool ran meanwhile.
         """
-        state, keys = self._sources[source], [message_key(message) for message in prompt]
+        state, keys = self._sources[source], [_key(message) for message in prompt]
         node, known, thread, continued = state.root, 0, None, 0
         for key in keys:
             if (child := node.children.get(key)) is None:
@@ -145,6 +154,8 @@ class Threads:
             told = [message["content"] for message in new]
             latest.tool_results = [each for each in latest.tool_results if each[1]["content"] not in told]
         self._remember(state, keys, min(known, continued) if thread else known)
+        self.size += sum(_NODE_BYTES + len(key[1]) for key in keys[known:]) + 8 * len(segments) * (thread is None)
+        self.size += sum(len(str(each["content"])) for part in (new, *choices) for each in part)
         node, entries = node.extended(keys[known:]), []
         for choice in choices or [()]:
             if thread is None:
@@ -205,7 +216,7 @@ class Threads:
     ) -> None:
         # A later prompt has the real message in place of a reply that we could not read.
         reply = [message for message in choice if not is_raw(message)]
-        keys = [message_key(message) for message in reply]
+        keys = [_key(message) for message in reply]
         self._remember(state, keys, 0)
         if thread.end is not None:
             thread.end.threads.remove(thread)

@@ -1,4 +1,4 @@
-"""A background thread that turns token ids into text, so that no op waits for a tokenizer."""
+"""A background thread that turns token ids into text and calls into transcripts, so that no op waits for that."""
 
 import multiprocessing
 import multiprocessing.util
@@ -52,6 +52,10 @@ class Decoder:
             return None
         job = self.jobs[span_id] = Job(span_id, tokens, decode)
         return job
+
+    def run_later(self, work: Callable[[], None]) -> None:
+        """For work that belongs to no span. It runs after the jobs that were submitted before it."""
+        self.submit(Job(0, 0, DecodedText, [lambda _: work()]))
 
     def submit(self, job: Job) -> None:
         """Safe to repeat."""

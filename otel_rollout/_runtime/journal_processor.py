@@ -16,6 +16,7 @@ from otel_rollout._base.launch import RunRef
 from otel_rollout._export.sdk_spans import filtered_status, plain_events, plain_links, span_extras, take_payload
 from otel_rollout._journal.formats import OpenSegment, Writer
 from otel_rollout._journal.span_record import STATUS_ERROR
+from otel_rollout._messages.foreign_spans import attributes_in_our_terms, foreign_kind
 from otel_rollout._payload.encoder import JsonText
 from otel_rollout._runtime.content import ContentPolicy
 from otel_rollout._runtime.decoder import DecodedText
@@ -46,12 +47,14 @@ class JournalProcessor(SpanProcessor):
         self._is_for_application = is_for_application
         self._closed = False
         self._started: dict[int, _Started] = {}
+        # For other libraries' open spans in rollouts: how to hand one to its rollout's transcript.
+        self._transcripts: dict[int, tuple[Callable[..., None], dict[str, Any]]] = {}
 
     def close(self) -> None:
         self._closed = True
 
     def after_fork(self) -> None:
-        self._started = {}
+        self._started, self._transcripts = {}, {}
 
     def on_start(self, span: Span, parent_context: Context | None = None) -> None:
         with guarded:
@@ -67,6 +70,13 @@ class JournalProcessor(SpanProcessor):
                 span.set_attributes(scope.attributes)
                 as_given = attributes_of(span)
                 attributes = self._content.content_filter.attributes(attributes) | scope.attributes
+                if kind := foreign_kind(as_given):
+                    attributes[keys.KIND] = kind
+                if scope.rollout is not None and scope.rollout.root.recorder:
+                    ended = scope.rollout.conversation.begin_foreign_span(
+                        span, parent_context, scope.rollout.root.recorder
+                    )
+                    self._transcripts[span.context.span_id] = (ended, attributes)
                 header["library"] = span.instrumentation_scope.name if span.instrumentation_scope else ""
             elif not attributes_keep_their_class():
                 attributes = _with_payloads_marked(attributes.copy())
@@ -126,13 +136,21 @@ class JournalProcessor(SpanProcessor):
 
     def on_end(self, span: ReadableSpan) -> None:
         with guarded:
+            ended, stored_at_start = self._transcripts.pop(span.context.span_id, (None, {}))
             if started := self._started.get(span.context.span_id):
                 name, at_start = started[-2:]
-                changed = {key: value for key, value in attributes_of(span).items() if at_start.get(key) is not value}
+                attributes = attributes_of(span)
+                changed = {key: value for key, value in attributes.items() if at_start.get(key) is not value}
                 if keys.KIND in at_start:
                     changed = _with_payloads_marked(changed)
                 changed = self._content.content_filter.attributes(changed)
-                self.write_end(span.context.span_id, span.end_time, changed, self._rare_fields(span, name))
+                if keys.KIND not in at_start:
+                    with guarded:
+                        changed |= self._content.content_filter.attributes(attributes_in_our_terms(attributes))
+                rare_fields = self._rare_fields(span, name)
+                self.write_end(span.context.span_id, span.end_time, changed, rare_fields)
+                if ended:
+                    ended(stored_at_start | changed, rare_fields.get("events", ()))
 
     def write_end(
         self, span_id: int, end_ns: int | None, changed: dict[str, Any], rare_fields: dict[str, Any] | None = None

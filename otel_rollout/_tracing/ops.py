@@ -2,20 +2,19 @@
 
 import functools
 import inspect
+import sys
 import types
 from collections.abc import Callable, Iterable
 from typing import Any, Literal, cast, overload
 
-from otel_rollout._base import keys
-from otel_rollout._base.guard import guarded
 from otel_rollout._base.interruptions import ignoring
-from otel_rollout._payload.encoder import CutJsonText, JsonText
-from otel_rollout._payload.truncation import cut_mark
 from otel_rollout._runtime.otel_private import application_provider
 from otel_rollout._runtime.recorder import State
 from otel_rollout._runtime.scope import Function
 from otel_rollout._tracing.calls import KINDS, Call, Op
-from otel_rollout._tracing.generators import AsyncRelay, Stepper, relay
+from otel_rollout._tracing.generators import AsyncRelay, relay
+from otel_rollout._tracing.lazy_results import LAZY_TYPES, can_follow, follow
+from otel_rollout._tracing.streams import Stream
 from otel_rollout._tracing.wrapping import code_flags, stand_in, true_when_compiled
 
 Kind = Literal["op", "llm", "tool", "reward"]
@@ -89,6 +88,11 @@ def _wrap_function(function: Any, op: Op) -> Any:
             except BaseException as error:
                 call.finish(error=error)
                 raise
+            if type(result) in LAZY_TYPES:
+                unshared = object()
+                # Wrapping one that is held elsewhere too would close it for its other users.
+                if sys.getrefcount(result) <= sys.getrefcount(unshared) and can_follow(call, result):
+                    return follow(call, result)
             call.finish(result)
         except BaseException as error:  # `finish` itself may have been interrupted
             call.span.__exit__(None, error, None)
@@ -110,6 +114,11 @@ def _wrap_coroutine(function: Any, op: Op) -> Any:
             except BaseException as error:
                 call.finish(error=error)
                 raise
+            if type(result) in LAZY_TYPES:
+                unshared = object()
+                # Wrapping one that is held elsewhere too would close it for its other users.
+                if sys.getrefcount(result) <= sys.getrefcount(unshared) and can_follow(call, result):
+                    return follow(call, result)
             call.finish(result)
         except BaseException as error:  # `finish` itself may have been interrupted
             call.span.__exit__(None, error, None)
@@ -119,50 +128,11 @@ def _wrap_coroutine(function: Any, op: Op) -> Any:
     return traced_coroutine
 
 
-class _Stream:
-    """A generator's call. Its output is the list of what it yielded, each item as it was then."""
-
-    def __init__(self, op: Op) -> None:
-        self.stepper = Stepper(None)
-        self._call = Call(op)
-        self._items: list[str] = []
-        self._size = 100
-        self._left_out = 0
-
-    def start(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.stepper = Stepper(self._call.start(args, kwargs).context)
-
-    def add(self, item: Any) -> None:
-        recorder = self._call.span.recorder
-        if recorder and recorder.captures:
-            with guarded:
-                if not self._left_out:
-                    text = recorder.encoder.encode(item)
-                    self._size += len(text.encode()) + 1
-                    if self._size <= recorder.encoder.limit:
-                        self._items.append(text)
-                        return
-                self._left_out += 1
-
-    def __enter__(self) -> "_Stream":
-        return self
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self.stepper.__exit__()
-        if self._call.span.recorder is None:
-            return
-        if isinstance(error, GeneratorExit):  # a consumer that has read enough is no failure
-            self._call.span.set({keys.CLOSED_EARLY: True})
-            error = None
-        marks = [f'"{cut_mark(self._left_out, "items")}"'] if self._left_out else []
-        self._call.finish((CutJsonText if marks else JsonText)(f"[{','.join(self._items + marks)}]"), error)
-
-
 def _wrap_generator(function: Any, op: Op) -> Any:
     def traced_generator(*args: Any, **kwargs: Any) -> Any:
         if _passes_through():
             return (yield from function(*args, **kwargs))
-        stream = _Stream(op)
+        stream = Stream(Call(op))
         try:
             with stream:
                 stream.start(args, kwargs)
@@ -176,7 +146,7 @@ def _wrap_generator(function: Any, op: Op) -> Any:
 
 def _wrap_async_generator(function: Any, op: Op) -> Any:
     async def traced_async_generator(*args: Any, **kwargs: Any) -> Any:
-        stream = _Stream(op)
+        stream = Stream(Call(op))
         try:
             with stream:
                 if not _passes_through():

@@ -6,8 +6,10 @@ from typing import Any
 from otel_rollout._base import keys
 from otel_rollout._base.guard import guarded
 from otel_rollout._tracing.annotations import annotate, reward_attributes
+from otel_rollout._tracing.gen_ai import UNKNOWN_PROVIDER
 from otel_rollout._tracing.rollouts import OpenRollout, start_rollout
 from otel_rollout._tracing.spans import NOTHING, OpenSpan, start_span
+from otel_rollout._tracing.transcript import add_to_transcript
 
 
 class RecordedRollout:
@@ -44,12 +46,14 @@ class RecordedRollout:
         with guarded:
             counts = {keys.INPUT_TOKENS: input_tokens, keys.OUTPUT_TOKENS: output_tokens}
             attributes = {key: None if count is None else int(count) for key, count in counts.items()}
-            more = {keys.OPERATION: "chat", keys.HIT_LENGTH_LIMIT: bool(hit_length_limit) or None}
+            more = {
+                keys.OPERATION: "chat",
+                keys.PROVIDER: UNKNOWN_PROVIDER,
+                keys.HIT_LENGTH_LIMIT: bool(hit_length_limit) or None,
+            }
             span = self._start("generate", "llm", {"messages": messages}, attributes | more, start_ns)
-            recorder, output = span.recorder, span.set_output(reply)
+            add_to_transcript(span, "llm", {"messages": messages}, span.set_output(reply))
             span.end(end_ns=end_ns)
-            if recorder and output:
-                self._rollout.conversation.add_chat_turn(recorder.encoder.encode({"messages": messages}), output)
 
     def add_tool_call(
         self,
@@ -67,7 +71,7 @@ class RecordedRollout:
                 name, "tool", arguments, {keys.OPERATION: "execute_tool", keys.TOOL_NAME: name}, start_ns
             )
             if result is not None:
-                span.set_output(result)
+                add_to_transcript(span, "tool", None, span.set_output(result), name)
             if isinstance(error, str):
                 span.fail("ToolError", error)
             span.end(None if isinstance(error, str) else error, end_ns)

@@ -4,6 +4,8 @@ import bisect
 import time
 from typing import Any
 
+from otel_rollout._tracing.tokens import special_tokens
+
 _CHUNK = 256
 _OVERLAP = 8
 
@@ -13,10 +15,16 @@ class TextCache:
 
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
+        self._special_tokens: tuple[str, ...] | None = None
         self._ids: list[int] = []
         # Piece i is the text of the tokens from bound i to bound i + 1, as it reads after those before it.
         self._bounds = [0]
         self._pieces: list[str] = []
+
+    def special_tokens_in(self, texts: list[str]) -> list[str]:
+        if self._special_tokens is None:
+            self._special_tokens = special_tokens(self.tokenizer)
+        return [token for token in self._special_tokens if any(token in text for text in texts)]
 
     def _decode(self, ids: list[int]) -> str:
         if len(ids) > 4 * _OVERLAP:

@@ -1,12 +1,12 @@
-"""What an op's token ids tell: usage, drift, the length limit, and the text to decode."""
+"""What an op's token ids tell: drift, padding, and the text to decode."""
 
-from collections.abc import Mapping
+import itertools
 from typing import Any
 
 import orjson
 
-from otel_rollout._base import keys
 from otel_rollout._journal.span_record import merge_text
+from otel_rollout._messages.rollout_threads import GENERATED_IDS
 from otel_rollout._payload import arrays
 from otel_rollout._payload.encoder import CutJsonText, Encoder
 from otel_rollout._runtime.decoder import DecodedText
@@ -30,8 +30,10 @@ def token_list(value: Any) -> list[int] | None:
 
 
 def generated_ids(output: Any) -> list[int] | None:
-    ids = field_of(output, "response_ids")
-    return token_list(field_of(output, "token_ids") if ids is None else ids)
+    for name in GENERATED_IDS:
+        if (ids := field_of(output, name)) is not None:
+            return token_list(ids)
+    return None
 
 
 def drift_position(expected: list[int], prompt: list[int]) -> int | None:
@@ -46,30 +48,14 @@ def drift_position(expected: list[int], prompt: list[int]) -> int | None:
     return low
 
 
-def requested_limit(inputs: Mapping[str, Any]) -> int | None:
-    for source in (inputs, inputs.get("sampling_params")):
-        for name in ("max_tokens", "max_new_tokens"):
-            if source is not None and type(limit := field_of(source, name)) is int:
-                return limit
-    return None
+def without_padding(ids: list[int], mask: Any) -> list[int]:
+    kept = token_list(mask)
+    return list(itertools.compress(ids, kept)) if kept and len(kept) == len(ids) else ids
 
 
-def turn_attributes(
-    output: Any, prompt: list[int] | None, generated: list[int] | None, limit: int | None
-) -> dict[str, Any]:
-    counts = {
-        keys.INPUT_TOKENS: prompt and len(prompt),
-        keys.OUTPUT_TOKENS: None if generated is None else len(generated),
-    }
-    if generated is None and (usage := field_of(output, "usage")) is not None:
-        counts[keys.INPUT_TOKENS] = field_of(usage, "prompt_tokens") or field_of(usage, "input_tokens")
-        counts[keys.OUTPUT_TOKENS] = field_of(usage, "completion_tokens") or field_of(usage, "output_tokens")
-    attributes: dict[str, Any] = {key: count for key, count in counts.items() if type(count) is int}
-    reason = field_of(output, "stop_reason") or field_of(output, "finish_reason")
-    reached = limit is not None and attributes.get(keys.OUTPUT_TOKENS, -1) >= limit
-    if (reached and reason != "stop") or (isinstance(reason, str) and reason == "length"):
-        attributes[keys.HIT_LENGTH_LIMIT] = True
-    return attributes
+def special_tokens(tokenizer: Any) -> tuple[str, ...]:
+    found = getattr(tokenizer, "all_special_tokens", None)
+    return tuple(map(str, found)) if isinstance(found, list) else ()
 
 
 def added_text(encoder: Encoder, output: str | None, members: dict[str, Any], input: Any = None) -> DecodedText:

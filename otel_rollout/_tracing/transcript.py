@@ -1,151 +1,231 @@
-"""Follows a rollout's turns, so that its root can hold the prompt and the final transcript."""
+"""Follows a rollout's turns, so that its root can hold the prompt and the policy's transcript."""
 
+import functools
+import itertools
 import re
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import orjson
+from opentelemetry.context import Context, create_key, get_current
+from opentelemetry.trace import get_current_span
 
 from otel_rollout._base import keys
-from otel_rollout._payload.encoder import JsonText
+from otel_rollout._base.guard import guarded
+from otel_rollout._messages import POLICY, Message, SpanData, is_raw, read_messages, read_prompt
+from otel_rollout._messages.rollout_threads import markup_pattern
+from otel_rollout._messages.values import parsed
+from otel_rollout._payload.encoder import CutJsonText, Encoder, JsonText
 from otel_rollout._runtime.decoder import DecodedText, Job
 from otel_rollout._runtime.recorder import Recorder
+from otel_rollout._runtime.scope import scope_in
+from otel_rollout._tracing.drift import TokenSequences
 from otel_rollout._tracing.spans import OpenSpan
 from otel_rollout._tracing.text_cache import TextCache
-from otel_rollout._tracing.tokens import MAX_TOKENS, added_text, drift_position, token_list
+from otel_rollout._tracing.tokens import added_text, special_tokens
+from otel_rollout._tracing.turn_log import TurnLog
 
-MESSAGE_ARGUMENTS = ("messages", "raw_prompt")
+PLACE_KEY = create_key("otel_rollout.place")
 # A larger payload is on the op already, and would only be ids again.
 _MAX_COPIED = 4096
+# Characters of payload. Up to here the transcript is cheaper to build than to hand to the background thread.
+_TRIVIAL = 16_000
+_numbers = itertools.count()
+
+
+class Place:
+    """Where in a rollout code runs: under a reward op or not, and inside which llm and tool spans."""
+
+    __slots__ = ("ids", "is_judge", "reaches_root", "rollout_number")
+
+    def __init__(self, rollout_number: int, is_judge: bool, reaches_root: bool, ids: tuple[int, ...]) -> None:
+        self.rollout_number = rollout_number
+        self.is_judge = is_judge
+        self.reaches_root = reaches_root
+        self.ids = ids
+
+    def span_data(
+        self, span: OpenSpan, kind: str, attributes: Mapping[str, Any], input: Any, output: Any, is_own: bool = True
+    ) -> SpanData:
+        """`is_own` says that this place was made for the span, so that the last id is the span's."""
+        *outer_ids, own = map(str, self.ids if is_own else (*self.ids, next(_numbers)))
+        start_ns = getattr(span.span, "start_time", None) or 0
+        return SpanData(own, start_ns, kind, POLICY, tuple(outer_ids), attributes, input, output)
 
 
 class Conversation:
+    # Defaults are on the class, because one of these is made for every rollout and most keep most of them.
+    has_input = has_output = has_llm_op = False
+    root_output: JsonText | None = None
+    first_input: JsonText | None = None
+    last_output: JsonText | None = None
+    prompt_messages: list[Any] | None = None
+    turns: TurnLog | None = None
+    cache: TextCache | None = None
+    # The framework's, for ops whose owner has none.
+    tokenizer: Any = None
+    _first_chat_input: JsonText | None = None
+    # From `set_tokens`: all the ids, the prompt's length, and the mask of the rest.
+    _tokens: tuple[list[int], int, list[int]] | None = None
+    # The calls whose text the decoder has yet to give. None if no call needed it.
+    _awaited: set[str] | None = None
+
     def __init__(self) -> None:
-        self.has_input = self.has_output = False
-        self.root_output: JsonText | None = None
-        self.first_input: JsonText | None = None
-        self.first_chat_input: JsonText | None = None
-        self.last_output: JsonText | None = None
-        self.last_chat_turn: tuple[JsonText, JsonText] | None = None
-        self.prompt_messages: list[Any] | None = None
-        # The latest token sequence, where the model wrote in it, and how to decode it.
-        self.ids: list[int] = []
-        self.prompt_length = 0
-        self.generated_ranges: list[tuple[int, int]] = []
-        self.cache: TextCache | None = None
-        # The framework's, for ops whose owner has none.
-        self.tokenizer: Any = None
-        self.adds_plain_text = False
-        self._leading_op = ""
-        self._sequence_by_op: dict[str, list[int]] = {}
+        self.sequences = TokenSequences()
+        self._number = next(_numbers)
+        # Another library's span cannot put its place in the context, so it is kept by span id.
+        self._foreign_places: dict[int, Place] = {}
 
     def cache_for(self, tokenizer: Any) -> TextCache:
         if self.cache is None:
             self.cache = TextCache(tokenizer)
         return self.cache if self.cache.tokenizer is tokenizer else TextCache(tokenizer)
 
-    def begin_turn(self, op: str, given: Any) -> tuple[list[int] | None, int | None]:
-        """A private copy of the prompt's ids, and where they stop repeating the previous turn, if they do.
+    def place_of(self, kind: str, outer: Any, context: Context, root_recorder: object) -> Place | None:
+        """For a span that starts in `context`, whose place is `outer`. An op of no consequence keeps that one."""
+        if self._foreign_places:
+            outer = self._foreign_places.get(get_current_span(context).get_span_context().span_id, outer)
+        place: Place | None = outer if outer is not None and outer.rollout_number == self._number else None
+        if kind == "reward":
+            return Place(self._number, True, False, ())
+        if place is not None and (place.is_judge or kind == "op"):
+            return place
+        if kind == "llm":
+            self.has_llm_op = True
+        ids = () if place is None else place.ids
+        return Place(self._number, False, root_recorder is not None, ids if kind == "op" else (*ids, next(_numbers)))
 
-        Turns are compared op by op, so that a judge model's call is not taken for the policy's next turn.
-        """
-        previous = self._sequence_by_op.pop(op, None)
-        if previous is None:
-            return token_list(given), None
-        known = len(previous)
-        if type(given) is list and known <= len(given) <= MAX_TOKENS:
-            # Growing the previous turn's list copies only the new tokens. Its readers use their own ranges.
-            previous += given[known:]
-            if previous == given:
-                return previous, None
-            del previous[known:]
-        prompt = token_list(given)
-        return prompt, drift_position(previous, prompt) if prompt else None
+    def note_prompt(self, input: JsonText) -> None:
+        if self._first_chat_input is None and self.turns is None:
+            self._first_chat_input = input
 
-    def add_turn(self, op: str, ids: list[int], prompt_length: int) -> None:
-        self._sequence_by_op[op] = ids
-        self._leading_op = self._leading_op or op
-        if op == self._leading_op:
-            if not self.generated_ranges or (ids is not self.ids and drift_position(self.ids, ids) is not None):
-                self.prompt_length, self.generated_ranges = prompt_length, []
-            self.ids = ids
-            self.generated_ranges.append((prompt_length, len(ids)))
+    def await_text(self, span: SpanData, recorder: Recorder) -> None:
+        self.turns = self.turns or TurnLog(recorder.decoder)
+        self._awaited = set() if self._awaited is None else self._awaited
+        self._awaited.add(span.span_id)
 
-    def add_chat_turn(self, input: JsonText, output: JsonText) -> None:
-        self.first_chat_input, self.last_chat_turn = self.first_chat_input or input, (input, output)
+    def add_span(self, span: SpanData, recorder: Recorder) -> None:
+        """Its payloads are JSON text."""
+        self.turns = self.turns or TurnLog(recorder.decoder)
+        size = len(span.input or "") + len(span.output or "") + 200
+        if span.events is not None:
+            texts = [*span.attributes.values(), *(value for _, fields in span.events for value in fields.values())]
+            size += sum(len(text) for text in texts if isinstance(text, str))
+        if span.kind == "tool" and self._awaited:  # it must not overtake the call that asked for it
+            recorder.decoder.run_later(functools.partial(self.turns.add, span, size))
+        else:
+            self.turns.add(span, size)
+        if self._awaited:
+            self._awaited.discard(span.span_id)
+
+    def begin_foreign_span(self, span: Any, context: Context | None, recorder: Recorder) -> Callable[..., None]:
+        """Returns what to call when it ends, with its attributes and events as they are stored."""
+        context = get_current() if context is None else context
+        place, span_id = self.place_of("foreign", context.get(PLACE_KEY), context, recorder), span.context.span_id
+        assert place is not None
+        self._foreign_places[span_id] = place
+
+        def ended(attributes: dict[str, Any], events: Sequence[dict[str, Any]]) -> None:
+            self._foreign_places.pop(span_id, None)
+            kind = attributes.get(keys.KIND)
+            if kind in ("llm", "tool") and place.reaches_root and recorder.captures:
+                data = place.span_data(OpenSpan(span), kind, attributes, None, None)
+                self.add_span(data._replace(events=[(each["name"], each["attributes"]) for each in events]), recorder)
+
+        return ended
 
     def set_tokens(self, prompt: list[int], response: list[int], mask: list[int]) -> None:
         """The framework's own account of the finished rollout, where 1 in `mask` is a token that the model wrote."""
-        self.ids, self.prompt_length, self.adds_plain_text = prompt + response, len(prompt), True
-        runs = re.finditer(b"\x01+", bytes(map(bool, mask)))
-        self.generated_ranges = [(len(prompt) + run.start(), len(prompt) + run.end()) for run in runs]
+        self._tokens = (prompt + response, len(prompt), mask)
 
     def complete_root(self, root: OpenSpan, recorder: Recorder) -> Job | None:
         if not recorder.captures:
             return None
-        if self.first_chat_input and self.prompt_messages is None:
-            self.prompt_messages = _messages_in(self.first_chat_input)
-        if not self.has_input and self.prompt_messages:
+        chat = read_messages(self.prompt_messages) if self.prompt_messages else []
+        if self._first_chat_input and not chat:
+            chat = read_prompt(parsed(self._first_chat_input))
+            chat = [] if all(map(is_raw, chat)) else chat
+        if not self.has_input and chat:
             self.has_input = True
-            root.set_payload(keys.INPUT, recorder.encoder.encode_unmasked({"messages": self.prompt_messages}))
+            root.set_payload(keys.INPUT, recorder.encoder.encode_unmasked({"messages": chat}))
         elif not self.has_input and self.first_input and len(self.first_input) <= _MAX_COPIED:
             root.set_payload(keys.INPUT, self.first_input)
         if self.has_output:
+            root.set({keys.OUTPUT_GIVEN: True})
             return None
-        if self.last_chat_turn and (messages := _messages_in(self.last_chat_turn[0])) and not self.adds_plain_text:
-            answer = _as_message(orjson.loads(self.last_chat_turn[1].encode()))
-            if answer or not self.ids:
-                root.set_output(recorder.encoder.encode_unmasked({"messages": messages + ([answer] if answer else [])}))
+        if self._tokens:
+            if self.tokenizer is not None:
+                self.cache_for(self.tokenizer)
+            if not (self._tokens[0] and self.cache and recorder.decodes):
                 return None
-        if self.tokenizer is not None:
-            self.cache_for(self.tokenizer)
-        if self.ids and self.cache and recorder.decodes:
             span_id = root.span.get_span_context().span_id
-            return recorder.decoder.promise(span_id, len(self.ids), lambda: self._decode(recorder))
-        if self.last_output and len(self.last_output) <= _MAX_COPIED and not self.adds_plain_text:
+            return recorder.decoder.promise(span_id, len(self._tokens[0]), lambda: self._decode(recorder, chat))
+        if self.turns:
+            # What the background thread adds reaches the journal, but not the processors of another provider.
+            if self._awaited is not None or (self.turns.size > _TRIVIAL and recorder.lazy_tracer):
+                span_id, size = root.span.get_span_context().span_id, self.turns.waiting_size // 4
+                if job := recorder.decoder.promise(span_id, size, lambda: self._payloads_later(recorder, chat)):
+                    return job
+            input, output = self._payloads(recorder.encoder, chat)
+            if input:
+                root.set_payload(keys.INPUT, input)
+            if output:
+                root.set_output(output)
+                return None
+        if self.last_output and len(self.last_output) <= _MAX_COPIED:
             root.set_output(self.last_output)
         return None
 
-    def _decode(self, recorder: Recorder) -> DecodedText:
-        assert self.cache is not None
-        cache, ids, position = self.cache, self.ids, self.prompt_length
-        markup = _markup_pattern(cache.tokenizer)
+    def _payloads(self, encoder: Encoder, chat: list[Message]) -> tuple[JsonText | None, JsonText | None]:
+        """The root's input if it needs one, and its output. The user's mask function has seen the spans' payloads."""
+        # Without one call's text, its reply would be shown as part of the next prompt.
+        prompt, messages = self.turns.transcript(chat) if self.turns and not self._awaited else ([], [])
+        if all(map(is_raw, messages)):
+            return None, None
+        needs_input = not self.has_input and not all(map(is_raw, prompt))
+        input = encoder.encode_unmasked({"messages": prompt}) if needs_input else None
+        return input, encoder.encode_unmasked({"messages": messages})
 
-        def message(role: str, begin: int, end: int) -> dict[str, str]:
+    def _payloads_later(self, recorder: Recorder, chat: list[Message]) -> DecodedText:
+        with guarded:
+            input, output = self._payloads(recorder.background_encoder, chat)
+            return DecodedText((input or "").encode(), (output or "").encode(), type(output) is CutJsonText)
+        return DecodedText()
+
+    def _decode(self, recorder: Recorder, chat: list[Message]) -> DecodedText:
+        assert self.cache is not None and self._tokens is not None
+        cache, (ids, prompt_length, mask) = self.cache, self._tokens
+        markup = markup_pattern(special_tokens(cache.tokenizer))
+
+        def message(role: str, begin: int, end: int) -> Message:
             return {"role": role, "content": markup.sub("", cache.text(ids, begin, end)).strip()}
 
-        prompt = self.prompt_messages or [message("user", 0, position)]
-        messages = list(prompt)
-        for begin, end in [*self.generated_ranges, (len(ids), len(ids))]:
-            messages += [message("tool", position, begin)] if begin > position else []
+        prompt = chat or [message("user", 0, prompt_length)]
+        messages, position = list(prompt), prompt_length
+        runs = re.finditer(b"\x01+", bytes(map(bool, mask)))
+        written = [(prompt_length + run.start(), prompt_length + run.end()) for run in runs]
+        for begin, end in [*written, (len(ids), len(ids))]:
+            # Padding leaves no text.
+            if begin > position and ((between := message("tool", position, begin))["content"] or end > begin):
+                messages.append(between)
             messages += [message("assistant", begin, end)] if end > begin else []
             position = end
-        members: dict[str, Any] = {"messages": messages}
-        if self.adds_plain_text:
-            members["prompt_text"] = cache.text(ids, 0, self.prompt_length)
-            members["response_text"] = cache.text(ids, self.prompt_length)
+        members = {
+            "messages": messages,
+            "prompt_text": cache.text(ids, 0, prompt_length),
+            "response_text": cache.text(ids, prompt_length),
+        }
         return added_text(
             recorder.background_encoder, self.root_output, members, None if self.has_input else {"messages": prompt}
         )
 
 
-def _markup_pattern(tokenizer: Any) -> re.Pattern[str]:
-    """Chat-template tokens and the role names after them. The ops' `prompt_text` and `response_text` keep these."""
-    special = getattr(tokenizer, "all_special_tokens", None)
-    tokens = "|".join(map(re.escape, sorted(special, key=len, reverse=True))) if isinstance(special, list) else ""
-    return re.compile(rf"(?:{tokens})(?:(?:system|user|assistant|tool)\n)?" if tokens else "(?!)")
-
-
-def _messages_in(input: JsonText) -> list[Any] | None:
-    arguments = orjson.loads(input.encode())
-    found = [arguments.get(name) for name in MESSAGE_ARGUMENTS] if isinstance(arguments, dict) else []
-    return next((messages for messages in found if isinstance(messages, list)), None)
-
-
-def _as_message(output: Any) -> dict[str, Any] | None:
-    if isinstance(output, dict):
-        if isinstance(output.get("choices"), list) and output["choices"]:
-            return _as_message(output["choices"][0])
-        if "role" in output:
-            return output
-        return next((_as_message(output[key]) for key in ("message", "content", "text") if key in output), None)
-    return {"role": "assistant", "content": output} if isinstance(output, str) else None
+def add_to_transcript(span: OpenSpan, kind: str, input: Any, output: JsonText | None, name: str = "") -> None:
+    """For an llm or tool span that no op made. Call it before the span ends."""
+    rollout = scope_in(span.context).rollout
+    if not (span.recorder and span.recorder.captures and span.context and rollout):
+        return
+    conversation: Conversation = rollout.conversation
+    place = conversation.place_of(kind, span.context.get(PLACE_KEY), span.context, rollout.root.recorder)
+    if place and place.reaches_root:
+        text = None if input is None else span.recorder.encoder.encode(input)
+        conversation.add_span(place.span_data(span, kind, {keys.TOOL_NAME: name}, text, output), span.recorder)

@@ -1,13 +1,18 @@
 """One trace as a tree, with late values folded in."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from otel_rollout._base import keys
+from otel_rollout._base.fields import fields_of
 from otel_rollout._journal.damage import DAMAGED_PAYLOAD
 from otel_rollout._journal.span_record import SpanRecord
+from otel_rollout._messages import JUDGE, POLICY, Entry, Message, RolloutThreads, SpanData, read_messages
+from otel_rollout._messages.chat import is_message
+from otel_rollout._messages.foreign_spans import foreign_kind
+from otel_rollout._messages.message import message_key
 
 
 @dataclass
@@ -39,15 +44,31 @@ class Span:
 
 
 @dataclass
+class Thread:
+    """Model calls that each continue the one before. It holds only the messages that no earlier thread has."""
+
+    number: int
+    # "judge" under a reward op, else "policy".
+    source: str
+    messages: list[dict[str, Any]]
+    # For each message, the span that first had it.
+    span_ids: list[str]
+
+
+@dataclass
 class Trace:
     trace_id: str
     root: Span
-    # Chat messages, each with a "role" and a "content".
+    # The policy's chat messages, each with a "role" and a "content".
     transcript: list[dict[str, Any]]
     reward: float | None
     reward_parts: dict[str, float]
     # Late values by name, such as "advantage".
     annotations: dict[str, Any]
+    # The user's own values on the rollout.
+    fields: dict[str, Any] = field(default_factory=dict)
+    # The policy's, then the judges'.
+    threads: list[Thread] = field(default_factory=list)
 
 
 def _parsed(payload: bytes) -> Any:
@@ -63,7 +84,8 @@ def build_trace(records: list[SpanRecord], open_outcomes: dict[str, str]) -> Tra
     shown = [record for record in records if record.kind != "annotation"] or records
     spans = {
         record.span_id: Span(
-            *(record.span_id, record.name, record.kind, open_outcomes.get(record.span_id, record.outcome)),
+            *(record.span_id, record.name, record.kind or foreign_kind(record.attributes)),
+            open_outcomes.get(record.span_id, record.outcome),
             *(record.message, record.start_ns, record.end_ns, record.attributes),
             *(_parsed(record.input), _parsed(record.output)),
         )
@@ -81,38 +103,75 @@ def build_trace(records: list[SpanRecord], open_outcomes: dict[str, str]) -> Tra
     def under(prefix: str) -> dict[str, Any]:
         return {key.removeprefix(prefix): value for key, value in late.items() if key.startswith(prefix)}
 
+    threads = _threads(_entries(root, list(_llm_and_tool_spans(root, {record.span_id: record for record in shown}))))
     return Trace(
         first.trace_id,
         root,
-        _transcript(root),
+        [message for thread in threads if thread.source == POLICY for message in thread.messages],
         late.get(keys.REWARD),
         under(keys.REWARD_PART_PREFIX),
         under(keys.ANNOTATION_PREFIX),
+        fields_of(root.attributes),
+        threads,
     )
 
 
-def _messages(payload: Any) -> list[dict[str, Any]]:
+def _chat_in(payload: Any) -> list[Message]:
     messages = payload.get("messages") if isinstance(payload, dict) else payload
-    is_chat = isinstance(messages, list) and all(isinstance(each, dict) and "role" in each for each in messages)
-    return list(messages or ()) if is_chat else []
+    return read_messages(messages) if isinstance(messages, list) and messages and is_message(messages[0]) else []
 
 
-def _transcript(root: Span) -> list[dict[str, Any]]:
-    if finished := _messages(root.output):
-        return finished
-    # A rollout that is still open, or was cut off, has only its turns to go by.
-    transcript = _messages(root.input)
-    for span in root.walk():
-        output = span.output if isinstance(span.output, dict) else {}
-        if not transcript and span.kind == "llm":
-            prompt = output.get("prompt_text") or (span.input.get("prompt") if isinstance(span.input, dict) else None)
-            transcript = _messages(span.input) or ([{"role": "user", "content": prompt}] if prompt else [])
-        if span.kind in ("llm", "tool") and span.output is not None:
-            content = output.get("response_text", output.get("text", span.output))
-            transcript.append({"role": "assistant" if span.kind == "llm" else "tool", "content": content})
-    return transcript
+def _llm_and_tool_spans(root: Span, records: dict[str, SpanRecord]) -> Iterator[SpanData]:
+    pending: list[tuple[Span, str, tuple[str, ...]]] = [(root, POLICY, ())]
+    while pending:
+        span, source, outer_ids = pending.pop()
+        if span.kind in ("llm", "tool"):
+            record = records[span.span_id]
+            events = [(event["name"], event["attributes"]) for event in record.events]
+            yield SpanData(
+                *(span.span_id, span.start_ns, span.kind, source, outer_ids, span.attributes, span.input, span.output),
+                events=None if record.library == keys.LIBRARY else events,
+            )
+            outer_ids += (span.span_id,)
+        pending += [(child, JUDGE if span.kind == "reward" else source, outer_ids) for child in span.children[::-1]]
 
 
-def message_text(message: dict[str, Any]) -> str:
-    shown = [message[name] for name in ("content", "tool_calls") if message.get(name) is not None]
-    return "\n".join(each if isinstance(each, str) else json.dumps(each, ensure_ascii=False) for each in shown)
+def _replies(messages: Iterable[Message]) -> set[Any]:
+    return {message_key(message) for message in messages if message["role"] == "assistant"}
+
+
+def _opening_chat(root: Span) -> list[Message]:
+    """An open root has no input yet, but the agent's op may have been given the chat."""
+    inputs = [child.input for child in root.children[:1] if child.kind == "op" and isinstance(child.input, dict)]
+    return _chat_in(root.input) or next((_chat_in(each) or _chat_in(each.get("raw_prompt")) for each in inputs), [])
+
+
+def _entries(root: Span, spans: list[SpanData]) -> list[Entry]:
+    opening, given = _opening_chat(root), _chat_in(root.output)
+    is_given = root.attributes.get(keys.OUTPUT_GIVEN) or (
+        isinstance(root.output, dict) and "response_mask" in root.output
+    )
+    if not (given and is_given):
+        built = RolloutThreads()
+        built.add_spans(spans)
+        entries = built.entries(opening)
+        # Older runs do not say who wrote the root's output, so it is used if it has a reply that the spans lack.
+        says_more = _replies(given) - _replies(entry.message for entry in entries)
+        if not says_more and any(entry.source == POLICY for entry in entries):
+            return entries
+        given = given if says_more else opening or given
+    built = RolloutThreads()
+    if given:
+        built.threads.add_call(root.span_id, POLICY, given, [])
+    # A rollout may be continued after its root has ended.
+    built.add_spans(span for span in spans if span.source == JUDGE or span.start_ns > (root.end_ns or span.start_ns))
+    return built.entries()
+
+
+def _threads(entries: list[Entry]) -> list[Thread]:
+    threads: dict[int, Thread] = {}
+    for entry in sorted(entries, key=lambda entry: entry.source != POLICY):
+        thread = threads.setdefault(entry.thread, Thread(len(threads), entry.source, [], []))
+        thread.messages.append(entry.message)
+        thread.span_ids.append(entry.span_id)
+    return list(threads.values())

@@ -5,9 +5,10 @@ from typing import Any
 import click
 
 from otel_rollout._journal.layout import RunDir, RunError
+from otel_rollout._messages import message_text
+from otel_rollout._messages.message import role_of
 from otel_rollout.analysis._database import Database
 from otel_rollout.analysis._queries.groups import group_across_steps, group_in_step
-from otel_rollout.analysis._trace import message_text
 from otel_rollout.cli._options import json_option, reads_run
 from otel_rollout.cli._output import as_text, print_json, table, table_of
 
@@ -38,7 +39,7 @@ def _print_step(rows: list[dict[str, Any]]) -> None:
     for begin in range(0, len(rows), _SIDE_BY_SIDE):
         some = rows[begin : begin + _SIDE_BY_SIDE]
         cells = [
-            [f"{each['role']}: {as_text(message_text(each), _MESSAGE_SHOWN)}" for each in row["transcript"]]
+            [f"{role_of(each)}: {as_text(message_text(each), _MESSAGE_SHOWN)}" for each in row["transcript"]]
             for row in some
         ]
         lines = [[cell[i] if i < len(cell) else "" for cell in cells] for i in range(max(map(len, cells)))]

@@ -1,16 +1,18 @@
 """`otel-rollout show`"""
 
 import dataclasses
+import itertools
 from typing import Any
 
 import click
 
 from otel_rollout._base import keys
-from otel_rollout._journal.layout import RunDir
+from otel_rollout._journal.layout import RunDir, RunError
+from otel_rollout._messages import POLICY, Message, message_text, read_foreign_span
+from otel_rollout._messages.message import role_of, without_base64
 from otel_rollout.analysis import Span, Trace
 from otel_rollout.analysis._database import Database
 from otel_rollout.analysis._queries.rollouts import PICKS, backend_links, find_rollout
-from otel_rollout.analysis._trace import message_text
 from otel_rollout.cli._options import json_option, reads_run
 from otel_rollout.cli._output import as_text, line, print_json
 
@@ -37,10 +39,55 @@ def _print_tree(root: Span) -> None:
         line(" ".join(text.splitlines()).rstrip(), "red" if span.message else "")
         for name, payload in (("in", span.input), ("out", span.output)) if span.kind == "tool" else ():
             if payload is not None:
-                line(f"{'':24}{indent}{name}: {as_text([payload])[1:-1][:_PAYLOAD_SHOWN]}", "dim")
+                line(f"{'':24}{indent}{name}: {without_base64(as_text([payload]))[1:-1][:_PAYLOAD_SHOWN]}", "dim")
 
 
-def _print_trace(trace: Trace, links: dict[str, str]) -> None:
+def _print_indented(text: str) -> None:
+    """So that a model cannot pass its text off as ours."""
+    line("\n".join(f"  {each}" for each in text.splitlines()))
+
+
+def _print_message(message: Message, number: int, whole: bool) -> None:
+    role, text = role_of(message), message_text(message)
+    name = f" ({as_text(message['name'], 80)})" if role == "tool" and message.get("name") else ""
+    line("\n" + " ".join(f"{role}{name}:".splitlines()), _ROLE_STYLES.get(role, "bold"))
+    _print_indented(as_text(text, None if whole else _MESSAGE_SHOWN))
+    if not whole and len(text) > _MESSAGE_SHOWN:
+        line(f"--message {number} prints all of it.", "dim")
+
+
+def _print_threads(trace: Trace, whole: bool) -> None:
+    numbers = itertools.count(1)
+    for thread in trace.threads:
+        if len(trace.threads) > 1 or thread.source != POLICY:
+            note = ", without what earlier threads show" if thread.number and thread.source == POLICY else ""
+            line(f"\nThread {thread.number} ({thread.source}{note})", "bold underline")
+        for message in thread.messages:
+            _print_message(message, next(numbers), whole)
+
+
+def _print_calls(trace: Trace) -> None:
+    for span in trace.root.walk():
+        if span.kind in ("llm", "tool", "reward"):
+            line("\n" + " ".join(f"{span.name} [{span.kind}] {span.span_id}".splitlines()), "bold")
+            payloads = {"in": span.input, "out": span.output}
+            if span.input is None:  # another library's span has them in its attributes
+                foreign = read_foreign_span(span.attributes)
+                payloads["in"] = foreign.prompt or foreign.tool_arguments
+                payloads["out"] = foreign.choices or foreign.tool_result or span.output
+            for name, payload in payloads.items():
+                if payload is not None:
+                    _print_indented(f"{name}: {without_base64(as_text([payload]))[1:-1]}")
+
+
+def _numbered_message(trace: Trace, number: int) -> Message:
+    messages = [message for thread in trace.threads for message in thread.messages]
+    if number > len(messages):
+        raise RunError(f"trace {trace.trace_id} has {len(messages)} messages, so there is no message {number}")
+    return messages[number - 1]
+
+
+def _print_trace(trace: Trace, links: dict[str, str], whole: bool, calls: bool) -> None:
     found = trace.root.attributes
     identity = ", ".join(f"{key} {found[key]}" for key in keys.IDENTITY if key in found)
     line(f"Trace {trace.trace_id}: {identity}", "bold")
@@ -53,14 +100,19 @@ def _print_trace(trace: Trace, links: dict[str, str]) -> None:
     if keys.POLICY_VERSION_MIN in found and isinstance(found.get(keys.STEP), int):
         facts["staleness"] = found[keys.STEP] - 1 - found[keys.POLICY_VERSION_MIN]
     line(", ".join(f"{name} {as_text(value, _PAYLOAD_SHOWN)}" for name, value in facts.items()))
+    if trace.fields:
+        fields = ", ".join(
+            f"{name} {as_text(value, None if whole else _PAYLOAD_SHOWN)}" for name, value in trace.fields.items()
+        )
+        line(" ".join(f"Fields: {fields}".splitlines()))
     if found.get(keys.BATCH_TIMED):
         line("Generation was batched: these times are the batch's.", "dim")
     line()
     _print_tree(trace.root)
-    for message in trace.transcript:
-        line(f"\n{message['role']}:", _ROLE_STYLES.get(str(message["role"]), "bold"))
-        # Indented, so that a model cannot pass its text off as ours.
-        line("\n".join(f"  {each}" for each in as_text(message_text(message), _MESSAGE_SHOWN).splitlines()))
+    if calls:
+        _print_calls(trace)
+    else:
+        _print_threads(trace, whole)
     for name, link in links.items():
         line(f"\n{name}: {link}")
 
@@ -77,8 +129,12 @@ def _print_trace(trace: Trace, links: dict[str, str]) -> None:
 @click.option("--worst", is_flag=True, help="The lowest reward.")
 @click.option("--best", is_flag=True, help="The highest reward.")
 @click.option("--slowest", is_flag=True, help="The longest time.")
+@click.option("--full", is_flag=True, help="Print every message whole.")
+@click.option("--message", type=click.IntRange(1), help="Print only this message, whole. The first is 1.")
+@click.option("--calls", is_flag=True, help="Print each call's own input and output in place of the threads.")
 def show(run_dir: RunDir, trace_id: str | None, as_json: bool, validation: bool, **given: Any) -> None:
     """One rollout: its spans, conversation, tool calls and reward. Name it by TRACE_ID or by the options."""
+    whole, number, calls = given.pop("full"), given.pop("message"), given.pop("calls")
     picks = [name for name in PICKS if given.pop(name)]
     by_options = bool(picks) or any(value is not None for value in given.values())
     if len(picks) > 1 or by_options == bool(trace_id):
@@ -87,8 +143,12 @@ def show(run_dir: RunDir, trace_id: str | None, as_json: bool, validation: bool,
     with Database(run_dir) as run:
         pick = picks[0] if picks else None
         trace = run.trace(trace_id or find_rollout(run, pick, **wanted, trial=given["trial"], validate=validation))
-    if as_json:
+    if number and as_json:
+        print_json(_numbered_message(trace, number))
+    elif number:
+        _print_message(_numbered_message(trace, number), number, whole=True)
+    elif as_json:
         identity = {key: trace.root.attributes.get(key) for key in keys.IDENTITY}
         print_json({**identity, **dataclasses.asdict(trace), "links": backend_links(run_dir, trace)})
     else:
-        _print_trace(trace, backend_links(run_dir, trace))
+        _print_trace(trace, backend_links(run_dir, trace), whole, calls)

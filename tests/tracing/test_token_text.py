@@ -112,5 +112,5 @@ def test_drift_and_the_length_limit_are_flagged(captured):
         for prompt in ([1, 2], [1, 2, 8, 9, 5], [1, 2, 8, 7, 5, 8, 9], [1, 2]):
             asyncio.run(model.generate(prompt, max_tokens=len(prompt)))
     turns = [span.attributes for span in captured.spans[1:]]
-    assert [turn.get("rollout.drift_position") for turn in turns] == [None, None, 3, 2]
+    assert [turn.get("rollout.drift_position") for turn in turns] == [None, None, 3, None]
     assert [turn.get("rollout.hit_length_limit") for turn in turns] == [True, None, None, True]

@@ -4,14 +4,15 @@ import itertools
 import operator
 from typing import Any
 
+from otel_rollout._messages import message_text
 from otel_rollout.analysis._database import Database
 from otel_rollout.analysis._queries.rollouts import rollout_filter
-from otel_rollout.analysis._trace import Trace, message_text
+from otel_rollout.analysis._trace import Trace
 
 
 def first_difference(one: Trace, other: Trace) -> dict[str, Any] | None:
     """The first place where `other`'s transcript differs from `one`'s, or None if they are the same."""
-    absent: dict[str, Any] = {}
+    absent: dict[str, Any] = {"content": ""}
     for number, (ours, theirs) in enumerate(itertools.zip_longest(one.transcript, other.transcript, fillvalue=absent)):
         our_text, their_text = message_text(ours), message_text(theirs)
         if our_text != their_text or ours.get("role") != theirs.get("role"):

@@ -8,9 +8,11 @@ from typing import Any, TypeVar
 
 from otel_rollout._journal.layout import RunError
 from otel_rollout._journal.span_record import storable
+from otel_rollout._messages import message_text
+from otel_rollout._messages.message import role_of
 from otel_rollout.analysis._database import Database, Row
 from otel_rollout.analysis._queries.summary import phase_times, step_key, summarise
-from otel_rollout.analysis._trace import Trace, message_text
+from otel_rollout.analysis._trace import Trace
 
 Item = TypeVar("Item")
 
@@ -55,7 +57,7 @@ def _rollout(row: Row, trace: Trace, origin_ns: int) -> Row:
         return round((latest - origin_ns) / 1e9, 4)
 
     spans = [span for span in trace.root.walk() if span.kind in ("llm", "tool", "reward")][:_MAX_BARS]
-    messages = [[_label(each["role"]), message_text(each)] for each in trace.transcript]
+    messages = [[_label(role_of(each)), message_text(each)] for each in trace.transcript]
     if len(messages) > _MAX_MESSAGES:
         messages[_MAX_MESSAGES // 2 : -_MAX_MESSAGES // 2] = [
             ["…", f"[{len(messages) - _MAX_MESSAGES} messages left out]"]

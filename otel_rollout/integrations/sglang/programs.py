@@ -16,6 +16,7 @@ from otel_rollout._base.guard import guarded
 from otel_rollout._hooks.observers import Steps
 from otel_rollout._runtime.scope import inside
 from otel_rollout._tracing.spans import OpenSpan, start_span
+from otel_rollout._tracing.transcript import add_to_transcript
 from otel_rollout.integrations import Hook, after, around, before
 
 _MODULE = "sglang.lang.interpreter"
@@ -149,11 +150,18 @@ def _generation(operation: str) -> Any:
     def execute(self: Any, expression: Any, *args: Any, **kwargs: Any) -> Steps:
         prompt_length = len(self.text_)
         name = f"{operation} {expression.name}" if expression.name else operation
-        attributes = {keys.OPERATION: "chat", keys.VARIABLE: expression.name, keys.ROLE: self.cur_role}
-        with start_span(name, "llm", input=_request(self, expression), attributes=attributes) as span:
+        attributes = {
+            keys.OPERATION: "chat",
+            keys.PROVIDER: "sglang",
+            keys.VARIABLE: expression.name,
+            keys.ROLE: self.cur_role,
+        }
+        request = _request(self, expression)
+        with start_span(name, "llm", input=request, attributes=attributes) as span:
             yield
             with guarded:
-                span.set_output({"text": self.variables.get(expression.name, self.text_[prompt_length:])})
+                reply = span.set_output({"text": self.variables.get(expression.name, self.text_[prompt_length:])})
+                add_to_transcript(span, "llm", request, reply)
                 span.set(_usage(self.meta_info.get(expression.name) or {}))
 
     return around(execute)
