@@ -25,6 +25,7 @@ from otel_rollout._runtime.providers import exports_by_environment, own_provider
 from otel_rollout._runtime.recorder import Recorder
 from otel_rollout._runtime.run_plan import RunPlan
 from otel_rollout._runtime.run_writer import RunWriter
+from otel_rollout._runtime.unreachable_spans import watch_for_unreachable_spans
 
 
 @dataclass
@@ -117,6 +118,7 @@ class Session:
 
     def _begin_rollout(self) -> RunRef:
         """The application may have set its global provider since the last rollout."""
+        watch_for_unreachable_spans()
         provider = application_provider()
         if provider is not self._watched_provider and provider is not self.provider and provider is not None:
             with self._lock:
