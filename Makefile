@@ -14,7 +14,7 @@ test: .venv/dev.stamp
 
 test-all: test test-slow
 
-test-slow: .venv/dev.stamp .venv-frameworks/stamp .venv-weave-server/stamp .peers/stamp
+test-slow: .venv/dev.stamp .venv-frameworks/stamp .venv-weave-server/stamp .venv-litellm/stamp .peers/stamp
 	$(BIN)/python -m build --wheel --outdir dist .
 	$(BIN)/pip wheel --quiet --wheel-dir dist/dependencies dist/*.whl hatchling
 	$(OFFLINE) $(BIN)/pytest -m slow
@@ -61,6 +61,11 @@ clean:
 .venv-weave-server/stamp:
 	$(PYTHON) -m venv .venv-weave-server
 	.venv-weave-server/bin/pip install --quiet 'weave[trace-server]==0.53.12'
+	touch $@
+
+# LiteLLM pins its own openai, so it is kept apart, and its test puts this folder first on a child's path.
+.venv-litellm/stamp: .venv/dev.stamp
+	$(BIN)/pip install --quiet --upgrade --target .venv-litellm litellm==1.114.2
 	touch $@
 
 .venv-logfire/stamp:

@@ -14,6 +14,7 @@ from otel_rollout._messages import (
 from tests.messages import samples
 from tests.messages.clients import client, transport
 from tests.messages.samples import COUNTS, REPLY, assistant, recorded, system, tool, user
+from tests.support.workspace import ROOT
 
 pytestmark = pytest.mark.extras
 ASKED = {"model": "m", "messages": [user("Lima?")]}
@@ -191,9 +192,17 @@ def test_langchain():
 
 
 @pytest.mark.slow
-def test_litellm(monkeypatch):
-    monkeypatch.setenv("LITELLM_LOCAL_MODEL_COST_MAP", "True")
-    litellm = pytest.importorskip("litellm")
+def test_litellm(work):
+    folder = ROOT / ".venv-litellm"
+    assert (folder / "litellm").is_dir(), "run `make .venv-litellm/stamp`"
+    work.add_to_path(ROOT)
+    work.env["PYTHONPATH"] = f"{folder}:{work.env['PYTHONPATH']}"
+    work.python(f"import {__name__} as tests; tests.check_litellm()", LITELLM_LOCAL_MODEL_COST_MAP="True")
+
+
+def check_litellm():
+    import litellm
+
     check_reply(litellm.ModelResponse(**samples.CHAT))
     chunks = [litellm.ModelResponseStream(**chunk) for chunk in samples.CHAT_STREAM]
     check_stream(chunks)
