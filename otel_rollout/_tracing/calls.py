@@ -48,29 +48,18 @@ class Op:
 class Call:
     """It exists before its span does, so that the wrapper can end the span wherever an interruption comes."""
 
-    __slots__ = (
-        "_attributes",
-        "_conversation",
-        "_has_chat",
-        "_op",
-        "_owner",
-        "_place",
-        "_prompt",
-        "_recorder",
-        "_request",
-        "span",
-    )
+    # Defaults are on the class, which costs a call nothing.
+    span = _NO_SPAN
+    _request = gen_ai.NO_REQUEST
+    _prompt: list[int] | None = None
+    _place: Place | None = None
+    _has_own_place = _has_chat = False
     _recorder: Recorder
     _conversation: Conversation | None
     _attributes: dict[str, Any]
-    _has_chat: bool
 
     def __init__(self, op: Op) -> None:
         self._op = op
-        self.span = _NO_SPAN
-        self._prompt: list[int] | None = None
-        self._request = gen_ai.NO_REQUEST
-        self._place: Place | None = None
 
     @property
     def is_model_call(self) -> bool:
@@ -83,12 +72,16 @@ class Call:
             scope = scope_in(context)
             if recorder is not None and not scope.muted:
                 self._recorder = recorder
-                conversation = self._conversation = scope.rollout.conversation if scope.rollout else None
+                self._rollout = rollout = scope.rollout
+                conversation = self._conversation = rollout.conversation if rollout else None
                 if conversation:
-                    outer = context.get(PLACE_KEY)
-                    self._place = conversation.place_of(self._op.kind, outer, context, scope.rollout.root.recorder)
-                    if self._place is not outer:
-                        context = Context({**context, PLACE_KEY: self._place})
+                    kind, place = self._op.kind, conversation.place_at(context)
+                    # A tool's result is shown only after a model's call. Most spans so need no place of their own.
+                    if kind != "op" and (kind != "tool" or conversation.turns):
+                        place, self._has_own_place = place.inside(kind), True
+                    if self._has_own_place or conversation.foreign_places:
+                        context = Context({**context, PLACE_KEY: place})
+                    self._place = place
                 self._owner, inputs = self._op.binder.bind(args, kwargs)
                 self.span = start_with(recorder, context, scope, self._op.name, self._read_inputs(inputs))
         return self.span
@@ -103,15 +96,17 @@ class Call:
             for name in op.ignore:
                 extra.pop(name, None)
         named = {**extra, **inputs} if extra else inputs
-        ids = named.get("prompt_ids")
+        ids, is_judge = named.get("prompt_ids"), self._place is not None and self._place.is_judge
         if op.kind == "llm":
+            if conversation and not is_judge:
+                conversation.has_llm_op = True
             if not gen_ai.ARGUMENTS.isdisjoint(named):
                 self._request = gen_ai.read_arguments(named, attributes)
                 ids = self._request.ids
         elif op.kind == "tool" and type(call_id := named.get("tool_call_id")) is str:
             attributes[keys.TOOL_CALL_ID] = clean_text(call_id[:200])
         if ids is not None and conversation:
-            self._prompt, drift = conversation.sequences.begin_turn(self._sequence_key(), ids)
+            self._prompt, drift = conversation.sequences.begin_turn((op.name, is_judge), ids)
             if drift is not None:
                 attributes[keys.DRIFT_POSITION] = drift
         elif ids is not None:
@@ -119,14 +114,11 @@ class Call:
         self._attributes, self._has_chat = attributes, "messages" in named or "raw_prompt" in named
         if self._recorder.captures:
             text = attributes[keys.INPUT] = self._recorder.encoder.encode(inputs)
-            if conversation and (self._place is None or not self._place.is_judge):
+            if conversation and not is_judge:
                 conversation.first_input = conversation.first_input or text
                 if self._has_chat or (ids is None and op.kind == "llm"):
                     conversation.note_prompt(text)
         return attributes
-
-    def _sequence_key(self) -> tuple[str, bool]:
-        return self._op.name, self._place is not None and self._place.is_judge
 
     def mark_as_stream(self) -> None:
         if self.is_model_call and self.span.recorder:
@@ -151,11 +143,12 @@ class Call:
             # An object that is recorded by its name or its repr must not be read as the model's text.
             self._attributes[keys.OPAQUE_OUTPUT] = True
             self.span.set({keys.OPAQUE_OUTPUT: True})
-        # The root's transcript is the policy's, and is kept only in the process where the root is open.
-        shown_in = conversation if place and place.reaches_root and self._recorder.captures else None
-        if conversation and text and not (place and place.is_judge):
-            conversation.last_output = text
-            if shown_in and kind == "tool" and shown_in.turns:
+        is_judge, shown_in = place is not None and place.is_judge, None
+        if conversation and not is_judge and self._recorder.captures:
+            # The root's transcript is the policy's, and is kept only in the process where the root is open.
+            shown_in = conversation if self._rollout.root.recorder else None
+            conversation.last_output = text or conversation.last_output
+            if kind == "tool" and text and shown_in and shown_in.turns:
                 shown_in.add_span(self._span_data("tool", None, text), self._recorder)
         tokenizer = self._tokenizer()
         if self._prompt is None and tokenizer is None and kind != "llm":
@@ -171,7 +164,7 @@ class Call:
         ids, prompt_length = prompt or [], len(prompt or ())
         ids += generated or ()  # in place: the prompt is a copy already
         if conversation and is_turn:
-            conversation.sequences.add_turn(self._sequence_key(), ids)
+            conversation.sequences.add_turn((self._op.name, is_judge), ids)
         # Any op that turns ids into ids can give the transcript, as long as no llm op does.
         if shown_in and kind != "llm" and (shown_in.has_llm_op or not is_turn):
             shown_in = None
@@ -189,7 +182,7 @@ class Call:
         assert self._place is not None
         names = (keys.TOOL_NAME, keys.TOOL_CALL_ID, keys.REQUEST_STREAM, keys.OPAQUE_OUTPUT)
         attributes = {name: self._attributes.get(name) for name in names}
-        return self._place.span_data(self.span, kind, attributes, input, output, self._op.kind == kind)
+        return self._place.span_data(self.span, kind, attributes, input, output, self._has_own_place)
 
     def _decode_later(
         self,

@@ -35,13 +35,16 @@ _numbers = itertools.count()
 class Place:
     """Where in a rollout code runs: under a reward op or not, and inside which llm and tool spans."""
 
-    __slots__ = ("ids", "is_judge", "reaches_root", "rollout_number")
+    __slots__ = ("ids", "is_judge", "rollout_number")
 
-    def __init__(self, rollout_number: int, is_judge: bool, reaches_root: bool, ids: tuple[int, ...]) -> None:
+    def __init__(self, rollout_number: int, is_judge: bool, ids: tuple[int, ...]) -> None:
         self.rollout_number = rollout_number
         self.is_judge = is_judge
-        self.reaches_root = reaches_root
         self.ids = ids
+
+    def inside(self, kind: str) -> "Place":
+        """The place inside a span that starts here."""
+        return Place(self.rollout_number, self.is_judge or kind == "reward", (*self.ids, next(_numbers)))
 
     def span_data(
         self, span: OpenSpan, kind: str, attributes: Mapping[str, Any], input: Any, output: Any, is_own: bool = True
@@ -71,28 +74,22 @@ class Conversation:
 
     def __init__(self) -> None:
         self.sequences = TokenSequences()
-        self._number = next(_numbers)
+        self._top = Place(next(_numbers), False, ())
         # Another library's span cannot put its place in the context, so it is kept by span id.
-        self._foreign_places: dict[int, Place] = {}
+        self.foreign_places: dict[int, Place] = {}
 
     def cache_for(self, tokenizer: Any) -> TextCache:
         if self.cache is None:
             self.cache = TextCache(tokenizer)
         return self.cache if self.cache.tokenizer is tokenizer else TextCache(tokenizer)
 
-    def place_of(self, kind: str, outer: Any, context: Context, root_recorder: object) -> Place | None:
-        """For a span that starts in `context`, whose place is `outer`. An op of no consequence keeps that one."""
-        if self._foreign_places:
-            outer = self._foreign_places.get(get_current_span(context).get_span_context().span_id, outer)
-        place: Place | None = outer if outer is not None and outer.rollout_number == self._number else None
-        if kind == "reward":
-            return Place(self._number, True, False, ())
-        if place is not None and (place.is_judge or kind == "op"):
-            return place
-        if kind == "llm":
-            self.has_llm_op = True
-        ids = () if place is None else place.ids
-        return Place(self._number, False, root_recorder is not None, ids if kind == "op" else (*ids, next(_numbers)))
+    def place_at(self, context: Context) -> Place:
+        """Of the code that runs in `context`."""
+        place: Place | None = context.get(PLACE_KEY)  # type: ignore[assignment]
+        if self.foreign_places:
+            place = self.foreign_places.get(get_current_span(context).get_span_context().span_id, place)
+        # A rollout may begin inside another's op.
+        return self._top if place is None or place.rollout_number != self._top.rollout_number else place
 
     def note_prompt(self, input: JsonText) -> None:
         if self._first_chat_input is None and self.turns is None:
@@ -120,14 +117,13 @@ class Conversation:
     def begin_foreign_span(self, span: Any, context: Context | None, recorder: Recorder) -> Callable[..., None]:
         """Returns what to call when it ends, with its attributes and events as they are stored."""
         context = get_current() if context is None else context
-        place, span_id = self.place_of("foreign", context.get(PLACE_KEY), context, recorder), span.context.span_id
-        assert place is not None
-        self._foreign_places[span_id] = place
+        place, span_id = self.place_at(context).inside("foreign"), span.context.span_id
+        self.foreign_places[span_id] = place
 
         def ended(attributes: dict[str, Any], events: Sequence[dict[str, Any]]) -> None:
-            self._foreign_places.pop(span_id, None)
+            self.foreign_places.pop(span_id, None)
             kind = attributes.get(keys.KIND)
-            if kind in ("llm", "tool") and place.reaches_root and recorder.captures:
+            if kind in ("llm", "tool") and not place.is_judge and recorder.captures:
                 data = place.span_data(OpenSpan(span), kind, attributes, None, None)
                 self.add_span(data._replace(events=[(each["name"], each["attributes"]) for each in events]), recorder)
 
@@ -225,7 +221,7 @@ def add_to_transcript(span: OpenSpan, kind: str, input: Any, output: JsonText | 
     if not (span.recorder and span.recorder.captures and span.context and rollout):
         return
     conversation: Conversation = rollout.conversation
-    place = conversation.place_of(kind, span.context.get(PLACE_KEY), span.context, rollout.root.recorder)
-    if place and place.reaches_root:
+    place = conversation.place_at(span.context).inside(kind)
+    if rollout.root.recorder and not place.is_judge:
         text = None if input is None else span.recorder.encoder.encode(input)
         conversation.add_span(place.span_data(span, kind, {keys.TOOL_NAME: name}, text, output), span.recorder)

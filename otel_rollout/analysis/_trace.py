@@ -85,8 +85,8 @@ def build_trace(records: list[SpanRecord], open_outcomes: dict[str, str]) -> Tra
     spans = {
         record.span_id: Span(
             *(record.span_id, record.name, record.kind or foreign_kind(record.attributes)),
-            open_outcomes.get(record.span_id, record.outcome),
-            *(record.message, record.start_ns, record.end_ns, record.attributes),
+            *(open_outcomes.get(record.span_id, record.outcome), record.message),
+            *(record.start_ns, record.end_ns, record.attributes),
             *(_parsed(record.input), _parsed(record.output)),
         )
         for record in shown
