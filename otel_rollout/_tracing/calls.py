@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from opentelemetry.context import Context, get_current
+from opentelemetry.context import get_current
 
 from otel_rollout._base import keys
 from otel_rollout._base.guard import guarded
@@ -48,18 +48,32 @@ class Op:
 class Call:
     """It exists before its span does, so that the wrapper can end the span wherever an interruption comes."""
 
-    # Defaults are on the class, which costs a call nothing.
-    span = _NO_SPAN
-    _request = gen_ai.NO_REQUEST
-    _prompt: list[int] | None = None
-    _place: Place | None = None
-    _has_own_place = _has_chat = False
+    __slots__ = (
+        "_attributes",
+        "_conversation",
+        "_has_chat",
+        "_has_own_place",
+        "_op",
+        "_owner",
+        "_place",
+        "_prompt",
+        "_recorder",
+        "_request",
+        "_rollout",
+        "span",
+    )
+    _place: Place | None
     _recorder: Recorder
     _conversation: Conversation | None
     _attributes: dict[str, Any]
+    _has_chat: bool
 
     def __init__(self, op: Op) -> None:
         self._op = op
+        self.span = _NO_SPAN
+        self._request = gen_ai.NO_REQUEST
+        self._prompt: list[int] | None = None
+        self._place, self._has_own_place = None, False
 
     @property
     def is_model_call(self) -> bool:
@@ -79,11 +93,12 @@ class Call:
                     # A tool's result is shown only after a model's call. Most spans so need no place of their own.
                     if kind != "op" and (kind != "tool" or conversation.turns):
                         place, self._has_own_place = place.inside(kind), True
-                    if self._has_own_place or conversation.foreign_places:
-                        context = Context({**context, PLACE_KEY: place})
                     self._place = place
                 self._owner, inputs = self._op.binder.bind(args, kwargs)
                 self.span = start_with(recorder, context, scope, self._op.name, self._read_inputs(inputs))
+                if conversation and (self._has_own_place or conversation.foreign_places) and self.span.context:
+                    # Nobody else has this context yet, so it need not be copied again.
+                    dict.__setitem__(self.span.context, PLACE_KEY, place)
         return self.span
 
     def _read_inputs(self, inputs: dict[str, Any]) -> dict[str, Any]:

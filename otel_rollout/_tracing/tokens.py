@@ -30,6 +30,8 @@ def token_list(value: Any) -> list[int] | None:
 
 
 def generated_ids(output: Any) -> list[int] | None:
+    if type(output) is dict and "response_ids" not in output and (ids := output.get("token_ids")) is not None:
+        return token_list(ids)
     for name in GENERATED_IDS:
         if (ids := field_of(output, name)) is not None:
             return token_list(ids)
