@@ -4,6 +4,7 @@ from otel_rollout._runtime import lifecycle
 from otel_rollout._runtime.configure import configure
 from otel_rollout._runtime.lifecycle import flush, shutdown
 from otel_rollout._tracing.annotations import annotate
+from otel_rollout._tracing.continuation import continue_rollout
 from otel_rollout._tracing.ops import rollout_trace_op
 from otel_rollout._tracing.rollouts import rollout_trace_attr, set_reward
 from otel_rollout._tracing.steps import phase, training_step
@@ -13,6 +14,7 @@ __all__ = [
     "RolloutTraceConfig",
     "annotate",
     "configure",
+    "continue_rollout",
     "flush",
     "phase",
     "rollout_trace_attr",

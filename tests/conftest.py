@@ -10,9 +10,19 @@ from tests.support.receiver import Receiver
 from tests.support.workspace import Workspace
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
-settings.load_profile("seeded")
+settings.register_profile("random", deadline=None, database=None, max_examples=1000)
+settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
 
-SETTINGS = ("OTEL_", "_OTEL_", "MLFLOW_TRACKING", "MLFLOW_EXPERIMENT", "WANDB_API", "WANDB_BASE", "SLURM_")
+SETTINGS = (
+    "OTEL_",
+    "_OTEL_",
+    "MLFLOW_TRACKING",
+    "MLFLOW_EXPERIMENT",
+    "WANDB_API",
+    "WANDB_BASE",
+    "SLURM_",
+    "TRACEPARENT",
+)
 
 
 def forget_settings():

@@ -11,7 +11,7 @@ from otel_rollout._base.settings import VARIABLES
 from otel_rollout.cli import main
 
 NAMES = {
-    "otel_rollout": "RolloutTraceConfig annotate configure flush phase rollout_trace_attr rollout_trace_op set_reward shutdown training_step",
+    "otel_rollout": "RolloutTraceConfig annotate configure continue_rollout flush phase rollout_trace_attr rollout_trace_op set_reward shutdown training_step",
     "otel_rollout.analysis": "Run RunError Span Trace open_run",
     "otel_rollout.integrations": "Hook Integration RecordedRollout after around before record_rollout",
     "otel_rollout.pipeline": "ActionState BaseAction Event EventHandler Pipeline PipelineError Trainer with_event",
@@ -24,8 +24,9 @@ PARAMETERS = {
     "annotate": "ref reward parts values",
     "configure": "project_name experiment_name exporters tokenizer tracer_provider directory run_id token2text "
     "capture_content mask_keys mask max_payload_bytes export_ratio exit_timeout_s keep_keys",
+    "continue_rollout": "ref",
     "flush": "timeout_s",
-    "rollout_trace_attr": "sample_index step rollout_n name validate trace group_id attributes",
+    "rollout_trace_attr": "sample_index step rollout_n name validate trace group_id attributes policy_version",
     "rollout_trace_op": "func name kind ignore",
     "set_reward": "reward parts",
 }
@@ -36,7 +37,7 @@ FLAGS = {
     "doctor": "--json --send",
     "export": f"{READER} --to --where --close-open",
     "runs": "--dir --json",
-    "summary": f"{READER} --step",
+    "summary": f"{READER} --step --by",
     "status": f"{READER} --watch",
     "show": f"{READER} --step --sample --rollout --trial --validation --worst --best --slowest",
     "group": f"{READER} --sample --step --validation",

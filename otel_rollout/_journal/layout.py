@@ -48,6 +48,11 @@ class Segment:
         return self.name.rpartition("-")[0]
 
     @property
+    def writer_started_ns(self) -> int:
+        match = re.match("[0-9a-f]+", self.name)
+        return int(match[0], 16) * 1000 if match else 0
+
+    @property
     def launch_id(self) -> str:
         return launch_id_of(self.writer)
 
@@ -97,6 +102,18 @@ class LaunchDir:
         self.path = host.path / "launches" / launch_id if launch_id else host.path
         self.exporters = self.path / "exporters"
         self._shipper_file = self.path / "shipper.json"
+        # Only on the launcher's host. It gains the time of the end if the launcher is not killed.
+        self._launcher_file = self.path / "launcher.json"
+
+    def note_start(self) -> None:
+        write_json_if_first(self._launcher_file, {"started_ns": time.time_ns()})
+
+    def note_end(self) -> None:
+        if known := self.launcher():
+            write_json(self._launcher_file, known | {"ended_ns": time.time_ns()})
+
+    def launcher(self) -> dict[str, Any]:
+        return read_json(self._launcher_file)
 
     def shipper(self) -> ShipperDir | None:
         shipper_id = read_json(self._shipper_file).get("id")

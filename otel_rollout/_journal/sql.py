@@ -12,6 +12,7 @@ from otel_rollout._journal.damage import Damage, DamagedSegment
 from otel_rollout._journal.layout import Segment
 
 DatabaseError = duckdb.Error
+UnknownName = duckdb.CatalogException
 # Faults of a query or of this process, which say nothing about a file.
 _NOT_DAMAGE = (
     duckdb.ParserException,

@@ -75,7 +75,9 @@ def _staged_line(segment: str, span: SpanRecord, outcome: str, resource: bytes, 
         | ({"extras": span.extras} if span.extras else {})
     )
     columns = b"\t".join((orjson.dumps(fields), attributes, parts, details, resource, b""))
-    return b"".join((columns, span.input, b"\x1f", span.output, b"\n") if payloads else (columns, b"\x1f\n"))
+    # A root's input is the prompt, which even the quick queries need.
+    input = span.input if payloads or span.parent_id is None else b""
+    return b"".join((columns, input, b"\x1f", span.output if payloads else b"", b"\n"))
 
 
 def reward_parts(attributes: dict[str, Any]) -> dict[str, Any]:

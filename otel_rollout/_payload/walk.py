@@ -8,6 +8,7 @@ import math
 import os
 import re
 import types
+import uuid
 from collections import OrderedDict, UserList, UserString, defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from itertools import islice
@@ -499,6 +500,8 @@ class Walk:
             missing = len(value) - _MAX_BYTES_SHOWN
             shown = repr(bytes(value[:_MAX_BYTES_SHOWN]))
             return self._text(shown + (self._mark(missing, "bytes") if missing > 0 else ""))
+        if isinstance(value, uuid.UUID):
+            return self._text(str(value))
         return self.value(os.fspath(value) if isinstance(value, os.PathLike) else value.isoformat())
 
     def _printed(self, value: Any) -> Any:
@@ -583,7 +586,7 @@ def _reader_for(value: Any) -> Callable[[Walk, Any], Any]:
     if issubclass(kind, set | frozenset | deque):
         return Walk._items
     scalars = (enum.Enum, str, float, int, bytes, bytearray, memoryview, os.PathLike, datetime.date, datetime.time)
-    if issubclass(kind, scalars):
+    if issubclass(kind, (*scalars, uuid.UUID)):
         return Walk._scalar
     if kind.__repr__ is object.__repr__ or issubclass(kind, types.SimpleNamespace):
         return Walk._attributes

@@ -87,6 +87,8 @@ class RunWriter:
         first = self.run.create()
         self.host.create()
         make_folder(self.launch.exporters)
+        if (self._plan.claim().host, self._plan.claim().run_id) == (self.host.name, self.run.run_id):
+            self.launch.note_start()
         self.name_project()
         self.register_destinations()
         return first
@@ -220,6 +222,9 @@ class RunWriter:
         if writer:
             writer.show_life(self.dropped)
             writer.close()
+        for launch in self.host.launches(self.launch.id[:COMMAND_DIGITS]) if self._plan.claim().is_ours else ():
+            with ignoring(OSError):
+                launch.note_end()
         if self.dropped:
             warn(f"{self.dropped} spans were dropped because {self.run.path} could not be written")
             self.dropped = 0

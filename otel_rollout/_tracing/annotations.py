@@ -22,6 +22,7 @@ from otel_rollout._base.log import warn_once
 from otel_rollout._base.settings import parse_run_id, sdk_disabled
 from otel_rollout._export.sdk_spans import span_context
 from otel_rollout._runtime import lifecycle
+from otel_rollout._runtime.recorder import Recorder
 from otel_rollout._runtime.scope import Scope, with_scope
 from otel_rollout._tracing.spans import start_with
 from otel_rollout._tracing.values import as_number, key_part, user_attributes
@@ -42,6 +43,12 @@ class Ref:
         where = [quote(os.fsencode(self.run.directory)), self.run.launch_id]
         fields = [self.run.run_id, self.trace_id, self.span_id, self.start_ns, self.attributes, *where]
         return _REF_PREFIX + base64.urlsafe_b64encode(orjson.dumps(fields)).decode()
+
+    def context(self, rollout: Any, outer: Context) -> tuple[Context, Scope]:
+        """Under this rollout's root, and with its identity."""
+        scope = Scope(self.attributes, rollout, run=self.run if self.run.run_id else None)
+        root = NonRecordingSpan(span_context(self.trace_id, self.span_id))
+        return with_scope(scope, set_span_in_context(root, outer)), scope
 
     @classmethod
     def parse(cls, text: str) -> "Ref":
@@ -79,6 +86,13 @@ def reward_attributes(reward: Any, parts: Any) -> dict[str, float]:
     return attributes
 
 
+def recorder_for(caller: str) -> Recorder | None:
+    """The rollout was traced, so the user is told if what is added to it cannot be."""
+    if (recorder := lifecycle.recorder()) is None and not sdk_disabled():
+        warn_once(caller, f"{caller} records nothing, because tracing is off here: call configure() first")
+    return recorder
+
+
 def annotate(ref: str, reward: Any = None, *, parts: Mapping[str, Any] | None = None, **values: Any) -> None:
     """Attach a reward, an `advantage` or other values to a rollout, later and from any process. The latest wins.
 
@@ -97,9 +111,7 @@ def annotate(ref: str, reward: Any = None, *, parts: Mapping[str, Any] | None = 
         return
     target = Ref.parse(ref)
     with guarded:
-        if (recorder := lifecycle.recorder()) is None:
-            if not sdk_disabled():
-                warn_once("annotate", "annotate records nothing, because tracing is off here: call configure() first")
+        if (recorder := recorder_for("annotate")) is None:
             return
         if values.get("advantage") is not None:
             values["advantage"] = reward_attributes(values["advantage"], None).get(keys.REWARD)
@@ -107,9 +119,7 @@ def annotate(ref: str, reward: Any = None, *, parts: Mapping[str, Any] | None = 
         late = reward_attributes(reward, parts) | user_attributes(named, recorder.encoder, recorder.content_filter)
         if not late:
             return
-        scope = Scope(target.attributes, run=target.run if target.run.run_id else None)
-        root = NonRecordingSpan(span_context(target.trace_id, target.span_id))
-        context = with_scope(scope, set_span_in_context(root, Context()))
+        context, scope = target.context(None, Context())
         attributes = {keys.KIND: "annotation", keys.ANNOTATED_NS: time.time_ns(), **late}
         # Stamped at the root's start: a later time would stretch the trace's duration in MLflow.
         span = start_with(recorder, context, scope, "annotation", attributes, start_ns=target.start_ns)

@@ -5,6 +5,7 @@ from typing import Any
 from opentelemetry.context import Context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
+from otel_rollout._base.launch import RunRef
 from otel_rollout._export.sdk_spans import hex_ids, span_context
 from otel_rollout._runtime.scope import Scope, is_traced, scope_in, with_scope
 from otel_rollout._tracing.rollouts import OpenRollout
@@ -32,6 +33,7 @@ def pack() -> dict[str, Any] | None:
         "ref": scope.rollout.ref if scope.rollout else None,
         "anchors": {kind: hex_ids(anchor) for kind, anchor in scope.anchors.items()},
         "muted": scope.muted,
+        "run": scope.run and tuple(scope.run),
         "tracker_runs": scope.tracker_runs,
     }
 
@@ -43,5 +45,6 @@ def unpack(carrier: dict[str, Any]) -> Context:
         {kind: span_context(*ids) for kind, ids in carrier["anchors"].items()},
         carrier["muted"],
         carrier.get("tracker_runs", {}),
+        RunRef(*carrier["run"][:3]) if carrier.get("run") else None,
     )
     return with_scope(scope, _w3c.extract(carrier["headers"], Context()))

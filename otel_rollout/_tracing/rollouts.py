@@ -23,7 +23,7 @@ from otel_rollout._tracing.spans import NOTHING, OpenSpan, as_new_trace, start_w
 from otel_rollout._tracing.tokens import token_list
 from otel_rollout._tracing.tracker_runs import tracker_runs
 from otel_rollout._tracing.transcript import Conversation
-from otel_rollout._tracing.values import attribute_value, user_attributes
+from otel_rollout._tracing.values import as_number, attribute_value, id_value, user_attributes
 from otel_rollout._tracing.wrapping import is_compiling
 
 
@@ -118,7 +118,7 @@ def rollout_in(scope: Scope) -> OpenRollout | None:
     return rollout
 
 
-class _CompiledRollout:
+class CompiledRollout:
     """Stands in for a Rollout under torch.compile, where nothing is recorded."""
 
     ref = ""
@@ -140,6 +140,7 @@ def rollout_trace_attr(
     *,
     group_id: Any = None,
     attributes: Mapping[str, Any] | None = None,
+    policy_version: int | None = None,
 ) -> Block[Rollout]:
     """Trace the block as one rollout, which is a trace of its own. Every span inside carries its identity.
 
@@ -149,21 +150,33 @@ def rollout_trace_attr(
         sample_index: Which prompt of the data set this is. A number or any other id.
         step: The training step. The default is that of the `training_step` around it.
         rollout_n: Which of the prompt's rollouts in this step it is.
-        name: The root span's name.
+        name: The root span's name. Validation sets with different names are reported apart.
         validate: True for a validation rollout, which is kept apart from the training figures.
         trace: False records nothing inside the block.
         group_id: Names the rollouts whose rewards are compared. The default is made of the step and `sample_index`.
-        attributes: Values of your own, such as the data set's name. They go on every span inside.
+        attributes: The rollout's fields: values of your own, such as the data set's name. They go on every span inside.
+        policy_version: How many training steps the weights that generate it have had. It gives the staleness.
 
     Raises:
         TypeError: If `attributes` is not a mapping.
     """
     if is_compiling():
-        return no_block(_CompiledRollout())
+        return no_block(CompiledRollout())
     if attributes is not None and not isinstance(attributes, Mapping):
         raise TypeError(f"attributes must be a mapping, not {type(attributes).__name__}")
     identity = {keys.SAMPLE_INDEX: sample_index, keys.STEP: step, keys.ROLLOUT_N: rollout_n, keys.VALIDATE: validate}
+    if policy_version is not None:
+        versions = dict.fromkeys((keys.POLICY_VERSION_MIN, keys.POLICY_VERSION_MAX), _version_number(policy_version))
+        attributes = {**(attributes or {}), **versions}
     return Block(functools.partial(start_rollout, name, identity, group_id, trace=trace, attributes=attributes))
+
+
+def _version_number(given: Any) -> int | None:
+    if (number := as_number(given)) is not None and number.is_integer():
+        return int(number)
+    if State.recorder is not None:
+        warn_once("policy_version", f"policy_version must be a whole number; this {type(given).__name__} is left out")
+    return None
 
 
 def start_rollout(
@@ -227,10 +240,10 @@ def _identity(recorder: Recorder, outer: Scope, given: Mapping[str, Any], group_
     identity = recorder.base_attributes | inherited
     for key, value in given.items():
         if value is not None:
-            identity[key] = value if type(value) is int and abs(value) < 2**63 else attribute_value(value)
+            identity[key] = value if type(value) is int and abs(value) < 2**63 else id_value(value)
     stamped: dict[str, Any] = {**identity, keys.VALIDATE: bool(identity.get(keys.VALIDATE))}
     if group_id is not None:
-        stamped[keys.GROUP_ID] = str(attribute_value(group_id))
+        stamped[keys.GROUP_ID] = str(id_value(group_id))
     else:
         # With no sample index there is no group to share.
         sample = stamped[keys.SAMPLE_INDEX] if keys.SAMPLE_INDEX in stamped else os.urandom(6).hex()

@@ -13,7 +13,7 @@ from types import TracebackType
 from typing import Any
 
 from opentelemetry.context import Context, get_current
-from opentelemetry.trace import INVALID_SPAN, Link, Span, SpanContext, Status, StatusCode
+from opentelemetry.trace import INVALID_SPAN, Link, Span, SpanContext, Status, StatusCode, get_current_span
 
 from otel_rollout._base import keys
 from otel_rollout._base.guard import guarded
@@ -172,6 +172,8 @@ def start_with(
     attributes = {**recorder.base_attributes, **scope.attributes, **attributes}
     if type(attributes.get(keys.INPUT)) is CutJsonText:
         attributes[keys.CUT] = True
+    if recorder.launcher_link and not get_current_span(context).get_span_context().is_valid:
+        links = [*links, *recorder.launcher_links(attributes[keys.KIND])]
     span: Span
     if lazy_tracer := recorder.lazy_tracer:
         span = lazy_tracer.start_span(name, context, attributes, links, start_ns, scope.run)

@@ -1,5 +1,6 @@
 """Users' values as attributes and as numbers."""
 
+import enum
 import hashlib
 import math
 import numbers
@@ -40,6 +41,16 @@ def attribute_value(value: Any, encoder: Encoder | None = None) -> Any:
     if isinstance(value, float):
         return float(value)
     return _attribute_text(value, encoder)
+
+
+def id_value(value: Any) -> Any:
+    """An id as its owner spells it. It is not masked: two ids must not become one."""
+    if isinstance(value, bytes):
+        value = value.decode(errors="backslashreplace")
+    has_own_spelling = type(value).__str__ is not object.__str__ and not arrays.is_array(value)
+    if isinstance(value, enum.Enum | int | float) or not has_own_spelling:
+        return attribute_value(value)
+    return clean_text(str(value)[:_ATTRIBUTE_LIMIT])
 
 
 def _attribute_text(value: Any, encoder: Encoder | None) -> Any:

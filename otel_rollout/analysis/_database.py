@@ -1,23 +1,29 @@
 """A run as DuckDB views, which every query and the public Run stand on."""
 
+import os
+import re
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
+from urllib.parse import quote
 
 from otel_rollout._journal import sql
 from otel_rollout._journal.damage import Damage
 from otel_rollout._journal.formats import open_raw
 from otel_rollout._journal.layout import HostDir, RunDir, RunError, Segment
 from otel_rollout._journal.reader import read_traces
-from otel_rollout._journal.span_record import SpanRecord
+from otel_rollout._journal.span_record import SpanRecord, dump_json
 from otel_rollout._journal.table import Staging
 from otel_rollout.analysis import _views
+from otel_rollout.analysis._attempts import later_attempts
+from otel_rollout.analysis._messages_view import message_rows
 from otel_rollout.analysis._trace import Trace, build_trace
 
 Row = dict[str, Any]
 Result = TypeVar("Result")
+_TRACES_PER_READ = 1000
 
 
 class Database:
@@ -62,14 +68,64 @@ class Database:
         self._db.execute(f"CREATE VIEW _stored AS FROM read_parquet({sql.file_list(files)})")
         self._db.execute(f"CREATE TABLE _rare_stored AS {_views.RARE_ROWS}")
         self._db.execute(f"CREATE TABLE _late_steps AS {_views.LATE_STEPS}")
+        segments = [segment for _, segment in self._segments.values()]
+        attempts = later_attempts(segments, self._rows)
+        if attempts:
+            values = ", ".join(f"({sql.literal(name)}, {number})" for name, number in attempts.items())
+            self._create("TABLE", _later_attempts=f"FROM (VALUES {values}) AS given(segment, later_attempt)")
         facts = (
             sql.literal(self.run_id),
             "BIGINT" if self._rows(_views.SAMPLES_ARE_NUMBERS)[0]["numbers"] else "VARCHAR",
             bool(self._rows("FROM _late_steps LIMIT 1")),
+            bool(attempts),
         )
-        inner = {"_all": _views.completed("_stored", *facts), "_rare": _views.completed("_rare_stored", *facts)}
-        for name, query in (inner | _views.VIEWS).items():
-            self._db.execute(f'CREATE VIEW "{name}" AS {query}')
+        self._create("VIEW", _all=_views.completed("_stored", *facts), _rare=_views.completed("_rare_stored", *facts))
+        has_failed_rollouts = self._rows("SELECT 1 FROM _rare WHERE kind = 'rollout' LIMIT 1")
+        self._create(
+            "TABLE",
+            _redone=_views.REDONE + ("" if attempts else " LIMIT 0"),
+            _retried=_views.RETRIED + ("" if has_failed_rollouts else " LIMIT 0"),
+        )
+        self._create(
+            "VIEW",
+            _current_rare=_views.CURRENT_RARE,
+            _rollouts=_views.rollout_figures(has_old_segments=not all(segment.launch_id for segment in segments)),
+            _current=_views.CURRENT,
+            **_views.public_views(sql.literal(quote(os.fsencode(self.run_dir.path.absolute().parent)))),
+        )
+
+    def _create(self, kind: str, **queries: str) -> None:
+        for name, query in queries.items():
+            self._db.execute(f'CREATE {kind} "{name}" AS {query}')
+
+    def _create_messages(self) -> None:
+        """It takes the message model to read a rollout's calls, so this view is filled from Python."""
+        path = Path(self._scratch.name, "messages.jsonl")
+        ids = [
+            row["trace_id"] for row in self.query("SELECT trace_id FROM _all WHERE kind = 'rollout' ORDER BY segment")
+        ]
+        longest = 1 << 20
+        with open(path, "wb") as file:
+            for begin in range(0, len(ids), _TRACES_PER_READ):
+                for trace in self.traces(ids[begin : begin + _TRACES_PER_READ]).values():
+                    for row in message_rows(trace):
+                        longest = max(longest, file.write(dump_json(row) + b"\n"))
+        columns = ", ".join(f"{name}: '{kind}'" for name, kind in _views.MESSAGE_COLUMNS.items())
+        self._db.execute(f"""
+            CREATE TABLE messages AS SELECT said.*, {_views.MESSAGE_IDENTITY}
+            FROM read_ndjson({sql.file_list([path])}, columns = {{{columns}}}, maximum_object_size = {2 * longest}) said
+            JOIN (FROM _all WHERE kind = 'rollout') root USING (trace_id)
+            ORDER BY root.start_ns, trace_id, thread, said.position""")
+        path.unlink()
+
+    def _with_messages(self, action: Callable[[], Result]) -> Result:
+        try:
+            return self._despite_damage(action)
+        except sql.UnknownName as error:
+            if not re.search(r"name messages does not exist", str(error), re.IGNORECASE):
+                raise
+        self._create_messages()
+        return self._despite_damage(action)
 
     def _stage_raw_segments(self, payloads: bool) -> Path:
         """One scratch file, shaped like a compacted segment, for all those that are not compacted yet."""
@@ -92,9 +148,9 @@ class Database:
         return live
 
     def keep_rollouts(self) -> None:
-        """For callers that will ask many questions of them."""
+        """For callers that will ask many questions of `_current`."""
         if not self._has_rollouts_table:
-            self.query(f"DROP VIEW rollouts; CREATE TABLE rollouts AS {_views.ROLLOUTS}")
+            self.query(f"CREATE TABLE _kept AS {_views.CURRENT}; CREATE OR REPLACE VIEW _current AS FROM _kept")
             self._has_rollouts_table = True
 
     def query(self, query: str, parameters: Sequence[Any] = ()) -> list[Row]:
@@ -110,7 +166,7 @@ class Database:
     def user_query(self, query: str, parameters: Sequence[Any] = ()) -> list[Row]:
         """For SQL that a user wrote. A view's name stands for all its rows."""
         try:
-            return self.query(_as_query(query), parameters)
+            return self._with_messages(lambda: self._rows(_as_query(query), parameters))
         except sql.DatabaseError as error:
             raise RunError(f"{error}\nThe views are {', '.join(_views.VIEWS)}.") from None
 
@@ -118,7 +174,7 @@ class Database:
         return [name for name, *_ in self._db.description or ()]
 
     def dataframe(self, query: str, parameters: Sequence[Any]) -> Any:
-        return self._despite_damage(lambda: self._db.execute(_as_query(query), parameters or None).df())
+        return self._with_messages(lambda: self._db.execute(_as_query(query), parameters or None).df())
 
     def trace(self, trace_id: str) -> Trace:
         """One rollout's, or any other trace's, tree and transcript. The start of an id is enough."""

@@ -44,6 +44,8 @@ def run(exporters: tuple[str, ...], directory: Path | None, run_id: str | None, 
     host = RunDir(Path(launch.directory, launch.run_id)).host()
     with guarded:
         if host.journal.is_dir():
+            for each in host.launches(launch.job_prefix) if 0 <= status <= 128 else ():  # a shell adds 128 to a signal
+                each.note_end()
             deadline = time.monotonic() + settings.exit_timeout_s
             Delivery(host, launch.job_prefix, ShipperStarter(host, None)).wait_at_exit(deadline)
         elif not host.run.hosts():

@@ -32,7 +32,7 @@ def _cell(value: Any) -> Any:
 @json_option
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
 def sql(run_dir: RunDir, query: str, as_json: bool, as_csv: bool) -> None:
-    """Run a DuckDB QUERY on the views spans, rollouts, reward_parts, groups, steps and metrics."""
+    """Run a DuckDB QUERY on the views spans, rollouts, reward_parts, groups, steps, metrics and messages."""
     if as_json and as_csv:
         raise click.UsageError("choose one of --json and --csv")
     # Under an ASCII locale, Python reads the UTF-8 of an argument as lone surrogates.

@@ -6,7 +6,7 @@ import click
 
 from otel_rollout._journal.layout import RunDir
 from otel_rollout.analysis._database import Database
-from otel_rollout.analysis._queries.summary import summarise
+from otel_rollout.analysis._queries.summary import step_key, summarise
 from otel_rollout.analysis._report.data import evenly
 from otel_rollout.cli._options import json_option, reads_run
 from otel_rollout.cli._output import as_text, line, print_json, table, table_of
@@ -16,30 +16,36 @@ _PARTS_SHOWN = 4
 _LISTED = 10
 
 
-def _print_steps(title: str, steps: list[dict[str, Any]]) -> None:
+def _print_steps(title: str, steps: list[dict[str, Any]], by: str | None) -> None:
+    numbers = list(dict.fromkeys(map(step_key, steps)))
+    chosen = set(evenly(numbers, max(_STEPS_SHOWN * len(numbers) // max(len(steps), 1), 2)))
     shown = [
         step
         | {f"part {name}": mean for name, mean in step["reward_parts"].items()}
-        | {"flat": f"{step['zero_variance_groups']}/{step['groups']}"}
-        for step in evenly(steps, _STEPS_SHOWN)
+        | {"flat": f"{step['zero_variance_groups']}/{step['groups']}", "split": step["fields"][by] if by else None}
+        for step in steps
+        if step_key(step) in chosen
     ]
     parts = list(dict.fromkeys(name for step in shown for name in step["reward_parts"]))
     columns = {"experiment": "experiment_name"} if len({step["experiment_name"] for step in steps}) > 1 else {}
-    columns |= {"trial": "trial", "step": "step", "rollouts": "rollouts", "reward": "reward_mean", "std": "reward_std"}
+    columns |= {"trial": "trial", "step": "step"}
+    columns |= {"set": "name"} if len({step.get("name") for step in steps}) > 1 else {}
+    columns |= {f"{by} ": "split"} if by else {}
+    columns |= {"rollouts": "rollouts", "reward": "reward_mean", "std": "reward_std"}
     columns |= {"min": "reward_min", "max": "reward_max"}
     columns |= {f"{name} " if name in columns else name: f"part {name}" for name in parts[:_PARTS_SHOWN]}
     columns |= {"failed": "with_failures", "flat groups": "flat", "time s": "duration_s", "tail s": "tail_s"}
     columns |= {"tokens in": "input_tokens", "tokens out": "output_tokens"}
     table_of(title, columns, shown)
     if len(shown) < len(steps) or parts[_PARTS_SHOWN:]:
-        counts = f"{len(shown)} of {len(steps)} steps and {len(parts[:_PARTS_SHOWN])} of {len(parts)} reward parts"
+        counts = f"{len(chosen)} of {len(numbers)} steps and {len(parts[:_PARTS_SHOWN])} of {len(parts)} reward parts"
         line(f"{counts} are shown; --json has all", "dim")
 
 
 def print_summary(found: dict[str, Any]) -> None:
     line(f"Run {found['run_id']}", "bold")
-    _print_steps("Training", found["steps"])
-    _print_steps("Validation", found["validation"])
+    _print_steps("Training", found["steps"], found["by"])
+    _print_steps("Validation", found["validation"], found["by"])
     if not found["steps"] and not found["validation"]:
         line("No rollouts yet. `otel-rollout status` shows what is running, and `otel-rollout sql spans` all the rest.")
     columns = {"trial": "trial", "step": "step", "sample": "sample_index", "rollouts": "size", "reward": "reward"}
@@ -62,8 +68,9 @@ def print_summary(found: dict[str, Any]) -> None:
 @reads_run
 @json_option
 @click.option("--step", type=int, help="Only this step.")
-def summary(run_dir: RunDir, as_json: bool, step: int | None) -> None:
+@click.option("--by", metavar="FIELD", help="Split the steps by one of the rollouts' fields, such as data_source.")
+def summary(run_dir: RunDir, as_json: bool, step: int | None, by: str | None) -> None:
     """Rewards, failures and time by step, then verdicts in plain words."""
     with Database(run_dir) as run:
-        found = summarise(run, step)
+        found = summarise(run, step, by)
     (print_json if as_json else print_summary)(found)

@@ -13,6 +13,7 @@ from otel_rollout._base import keys
 from otel_rollout._base.settings import as_variable, parse_names, variable
 from otel_rollout._payload.encoder import Encoder
 from otel_rollout._runtime import lifecycle
+from otel_rollout._tracing.spans import start_span
 from otel_rollout._tracing.steps import numeric_metrics, record_metrics
 from otel_rollout._tracing.tracker_runs import own_tracker_runs
 from otel_rollout.trackers._base import BaseTracker, DummyTracker, SequentialTracker, surviving
@@ -29,13 +30,15 @@ def _import(package: str) -> Any:
 
 
 class OtelTracker(BaseTracker):
-    """Each `log` becomes a `metrics` span, which the `metrics` view reads."""
+    """Each `log` becomes a `metrics` span, which the `metrics` view reads. `config` is a `config` span's input."""
 
     def __init__(
         self, experiment_name: str | None = None, log_dir: Folder | None = None, config: Config = None
     ) -> None:
         if session := lifecycle.session():
             session.suggest_names(experiment_name, experiment_name)
+        if config:
+            start_span("config", "config", input=config).end()
 
     def log(self, metrics: Mapping[str, Any], step: int) -> None:
         record_metrics(numeric_metrics(metrics, wait_for_device=True), step)

@@ -1,6 +1,7 @@
 import json
 import shutil
 
+import duckdb
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -98,3 +99,31 @@ def test_a_newer_format_is_refused(tmp_path):
     run.manifest.write_text(json.dumps({"format": 2}))
     with pytest.raises(RunError, match=r"format version 2.*upgrade"):
         open_run(tmp_path / "runs")
+
+
+def test_stored_json_may_have_keys_from_a_later_version(work, receiver):
+    work.python("with rollout_trace_attr(1): set_reward(1)")
+    work.settle()
+    for file in work.traces.rglob("*.json"):
+        stored = json.loads(file.read_text()) | {"added": 1}
+        file.write_text(
+            json.dumps(
+                stored | {"destination": stored["destination"] | {"added": 1}} if "destination" in stored else stored
+            )
+        )
+    (segment,) = work.host.compacted_segments()
+    source = f"read_parquet('{segment.path}')"
+    added = """SELECT * REPLACE (json_merge_patch(details, '{"added": 1}')::VARCHAR AS details) FROM """
+    duckdb.execute(f"COPY ({added}{source}) TO '{work.path}/later.parquet'")
+    (work.path / "later.parquet").replace(segment.path)
+    assert work.json("show", "--best")["reward"] == 1
+    assert [(row["sent"], row["backlog"]) for row in work.json("status")["exporters"]] == [(1, 0)]
+    assert work.json("export")[0]["sent"] == 0
+
+
+def test_a_segment_of_a_later_format_is_named_and_the_others_are_read(tmp_path, capsys):
+    shutil.copytree(ROOT / "tests/fixtures/format-1", tmp_path / "runs")
+    (tmp_path / "runs/stored/hosts/node-2/journal/abc-1-000001.v7.log").write_text("unknown")
+    with open_run(tmp_path / "runs") as run:
+        assert run.sql("SELECT count(*) AS n FROM spans") == [{"n": 13}]
+    assert "has files of format 7" in capsys.readouterr().err

@@ -12,14 +12,17 @@ from otel_rollout._runtime.otel_private import LazySpan
 from otel_rollout.testing import capture_spans
 
 
-@pytest.fixture(params=["deferred", "stock"])
+@pytest.fixture(params=["lazy", "stock"])
 def captured(request, monkeypatch):
     if request.param == "stock":
         monkeypatch.setenv("OTEL_TRACES_SAMPLER", "parentbased_always_on")
     with capture_spans() as capture:
         yield capture
-        span = rollout_trace_op(trace.get_current_span)()
-        assert isinstance(span, LazySpan) == (request.param == "deferred")
+
+
+def test_a_sampler_selects_the_stock_span(captured, request):
+    span = rollout_trace_op(trace.get_current_span)()
+    assert isinstance(span, LazySpan) == (request.node.callspec.params["captured"] == "lazy")
 
 
 def test_it_reads_as_an_sdk_span_during_and_after_the_op(captured):

@@ -14,7 +14,6 @@ from tests.slow.conftest import FRAMEWORKS, PROGRAMS, serving
 from tests.support.workspace import eventually, free_port, notices
 
 RAY = FRAMEWORKS / "ray"
-submitted_runs = set()
 
 
 @pytest.fixture(scope="module")
@@ -76,19 +75,19 @@ def test_context_crosses_calls_on_a_running_cluster_and_dead_actors_lose_nothing
         assert run.sql("SELECT count(*) AS n FROM spans") == [{"n": len(receiver.spans)}]
 
 
-@pytest.mark.parametrize("way", ["the submitter's variables", "the job's runtime_env"])
-def test_ray_job_submit(work, receiver, cluster, way):
+def test_ray_job_submit_makes_each_job_a_run_of_its_own(work, receiver, cluster):
     program = "import ray, otel_rollout as o; ray.init(); op = o.rollout_trace_op(abs); op(1); ray.get(ray.remote(lambda: op(2)).remote())"
     command = [RAY, "job", "submit", "--address", cluster[2]]
-    if way == "the job's runtime_env":
-        command += ["--runtime-env-json", json.dumps({"env_vars": dict(work.env)})]
-        work.env.clear()
     work.call(*command, "--", "python", "-c", program)
     eventually(lambda: len(receiver.spans) == 2)
-    (run_id,) = {span.resource["rollout.run_id"] for span in receiver.spans}
-    assert run_id not in submitted_runs, "each job is a run of its own"
-    submitted_runs.add(run_id)
-    assert len({span.resource["process.pid"] for span in receiver.spans}) == 2
+    # The second job gets its variables from its runtime_env, and none from the submitter.
+    runtime_env = json.dumps({"env_vars": dict(work.env)})
+    work.env.clear()
+    work.call(*command, "--runtime-env-json", runtime_env, "--", "python", "-c", program)
+    eventually(lambda: len(receiver.spans) == 4)
+    run_ids = [span.resource["rollout.run_id"] for span in receiver.spans]
+    assert run_ids[0] == run_ids[1] != run_ids[2] == run_ids[3]
+    assert len({span.resource["process.pid"] for span in receiver.spans}) == 4
 
 
 def test_tune_and_train(work, receiver):

@@ -1,5 +1,10 @@
 """Finding rollouts."""
 
+import ast
+import contextlib
+
+import orjson
+
 from otel_rollout._delivery.progress import all_progress
 from otel_rollout._journal.layout import RunDir, RunError
 from otel_rollout._journal.sql import literal
@@ -18,11 +23,19 @@ PICKS = tuple(_ORDERS)
 def rollout_filter(**wanted: object) -> str:
     """SQL that picks the rollouts with these values; None matches any."""
     given = {
-        column: str(value).lower() if isinstance(value, bool) else str(value).strip()
-        for column, value in wanted.items()
-        if value is not None
+        column: ", ".join(map(literal, _spellings(value))) for column, value in wanted.items() if value is not None
     }
-    return " AND ".join(f"{column}::VARCHAR = {literal(value)}" for column, value in given.items()) or "true"
+    return " AND ".join(f"{column}::VARCHAR IN ({values})" for column, values in given.items()) or "true"
+
+
+def _spellings(value: object) -> list[str]:
+    """As typed, and as it is stored if it is a tuple, a boolean or the like in Python's spelling."""
+    typed = str(value)
+    spellings = [typed, typed.strip()]
+    with contextlib.suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+        if isinstance(parsed := ast.literal_eval(typed.strip()), tuple | list | dict | bool):
+            spellings.append(orjson.dumps(parsed).decode())
+    return spellings
 
 
 def find_rollout(run: Database, pick: str | None, **wanted: object) -> str:
@@ -30,11 +43,12 @@ def find_rollout(run: Database, pick: str | None, **wanted: object) -> str:
     chosen = rollout_filter(**wanted)
     if pick:
         able, order = _ORDERS[pick]
-        rows = run.query(f"SELECT trace_id FROM rollouts WHERE {chosen} AND {able} ORDER BY {order}, start_ns LIMIT 1")
+        rows = run.query(f"SELECT trace_id FROM _current WHERE {chosen} AND {able} ORDER BY {order}, start_ns LIMIT 1")
     else:
-        rows = run.query(
-            f"SELECT trace_id, rollout_n FROM spans WHERE kind = 'rollout' AND {chosen} ORDER BY start_ns LIMIT 9"
-        )
+        counts = "trace_id NOT IN (SELECT trace_id FROM _redone UNION ALL FROM _retried)"
+        rows = run.query(f"""
+            SELECT trace_id, rollout_n FROM _all WHERE kind = 'rollout' AND {chosen} AND {counts}
+            ORDER BY start_ns LIMIT 9""")
     if not rows:
         needs = {"slowest": " with a time of its own", None: ""}.get(pick, " with a reward")
         raise RunError(f"run {run.run_id} has no such rollout{needs}; `otel-rollout summary` lists the steps")

@@ -6,6 +6,14 @@ from typing import Any
 from otel_rollout._journal.damage import Damage
 from otel_rollout._journal.layout import RunDir, RunError
 from otel_rollout._journal.reader import SpanCounter
+from otel_rollout.analysis._queries.status import run_status
+
+
+def _was_killed(run: RunDir) -> bool:
+    """Its latest launch. Where the launcher left no note, spans that were cut off are the only sign."""
+    if launchers := [found for host in run.hosts() for launch in host.launches() if (found := launch.launcher())]:
+        return "ended_ns" not in max(launchers, key=lambda found: found.get("started_ns", 0))
+    return bool(run_status(run)["interrupted"])
 
 
 def describe_run(run: RunDir) -> dict[str, Any]:
@@ -25,5 +33,5 @@ def describe_run(run: RunDir) -> dict[str, Any]:
         counts = counter.count()
         spans += sum(counts.get(segment.name, 0) for segment in Damage().whole_segments(host))
         states |= {host.open_outcome(segment) for segment in counter.unsealed}
-    state = "running" if "open" in states else "unknown" if states else "ended"
+    state = "running" if "open" in states else "unknown" if states else "killed" if _was_killed(run) else "ended"
     return row | {"state": state, "hosts": len(run.hosts()), "spans": spans}

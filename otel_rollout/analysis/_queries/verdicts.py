@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from otel_rollout._journal.sql import in_traces
+from otel_rollout._journal.table import INPUT
 from otel_rollout.analysis._database import Database, Row
-from otel_rollout.analysis._views import FAILED
+from otel_rollout.analysis._views import FAILED, SET_NAME, prompt_of
 
 _STEPS_NAMED = 5
 _STRAGGLERS_NAMED = 4
@@ -58,9 +59,9 @@ def _stragglers(run: Database, chosen: str) -> Iterator[str]:
     timed = f"NOT validate AND NOT batch_timed AND end_ns IS NOT NULL AND {chosen}"
     waits: list[list[Wait]] = []
     for step in run.query(f"""
-        SELECT experiment_name, trial, step, min(start_ns) AS began_ns, median(duration_s) AS usual_s,
+        SELECT experiment_name, trial, step, attempt, min(start_ns) AS began_ns, median(duration_s) AS usual_s,
                list_sort(list((end_ns, duration_s, trace_id))) AS rollouts
-        FROM rollouts WHERE {timed} GROUP BY ALL"""):
+        FROM _current WHERE {timed} GROUP BY ALL"""):
         rollouts = step["rollouts"]
         if count := count_stragglers([end_ns for end_ns, _, _ in rollouts], step["began_ns"]):
             rest_ended_ns = rollouts[-count - 1][0]
@@ -96,7 +97,7 @@ def _describe_waits(run: Database, waits: list[list[Wait]]) -> Iterator[str]:
 
 
 def _lowest_reward(run: Database, chosen: str) -> Iterator[str]:
-    scored = f"FROM rollouts WHERE NOT validate AND isfinite(reward) AND {chosen}"
+    scored = f"FROM _current WHERE NOT validate AND isfinite(reward) AND {chosen}"
     for worst in run.query(f"""
         SELECT *, (SELECT count(*) {scored} AND reward = (SELECT min(reward) {scored})) AS tied {scored}
         AND reward < (SELECT max(reward) {scored}) ORDER BY reward, failed_spans DESC, step DESC LIMIT 1"""):
@@ -124,19 +125,56 @@ def _flags(run: Database, chosen: str) -> Iterator[str]:
     for condition, meaning in _FLAGS.items():
         for row in run.query(f"""
             SELECT count(*) OVER () AS count, trial, step, sample_index, rollout_n, drift_position, staleness
-            FROM rollouts WHERE {condition} AND {chosen} ORDER BY start_ns LIMIT 1"""):
+            FROM _current WHERE {condition} AND {chosen} ORDER BY start_ns LIMIT 1"""):
             detail = f", at token {row['drift_position']}" if condition.startswith("drift") else ""
             detail += f", {row['staleness']} behind" if condition.startswith("staleness") else ""
             count = f"{row['count']} rollout{'s' if row['count'] > 1 else ''}"
             yield f"{count} {meaning}; the first is {place(row)}, {identity(row)}{detail}"
 
 
+def _superseded(run: Database, chosen: str) -> Iterator[str]:
+    if steps := [row["step"] for row in run.query(f"SELECT DISTINCT step FROM _redone WHERE {chosen} ORDER BY step")]:
+        which = f"step {steps[0]} was" if len(steps) == 1 else f"{len(steps)} steps from {steps[0]} to {steps[-1]} were"
+        yield f"{which} done again after a restart; the earlier attempt is superseded, and only the latest counts here"
+    if count := run.query(
+        f"SELECT count(*) AS n FROM _rare SEMI JOIN _retried USING (trace_id) WHERE kind = 'rollout' AND {chosen}"
+    )[0]["n"]:
+        yield f"{count} failed rollout{'s were' if count > 1 else ' was'} retried, and only the last try counts here"
+
+
+def _mixed_groups(run: Database, chosen: str) -> Iterator[str]:
+    group = f"experiment_name, trial, step, validate, group_id, attempt, {SET_NAME}"
+    advice = "If these are different prompts, give each its own sample_index or group_id"
+    numbered = run.query(f"""
+        SELECT trial, step, any_value(sample_index) AS sample_index, count(*) OVER () AS count FROM _current
+        WHERE {chosen} GROUP BY {group} HAVING count(rollout_n) > count(DISTINCT rollout_n) ORDER BY step LIMIT 1""")
+    for row in numbered:
+        yield (
+            f"{row['count']} group{'s have' if row['count'] > 1 else ' has'} the same rollout_n more than once, from a "
+            f"retry or from two prompts under one index; the first is {place(row)}, sample {row['sample_index']}. "
+            f"{advice}"
+        )
+    # Reading every prompt would be slow, and data sets that share their indices do so in most steps.
+    (ends,) = run.query(f"SELECT min(step) AS first, max(step) AS last FROM _current WHERE NOT validate AND {chosen}")
+    in_steps = "step IS NULL" if ends["first"] is None else f"step IN ({ends['first']}, {ends['last']})"
+    for row in (
+        ()
+        if numbered
+        else run.query(f"""
+        SELECT trial, step, any_value(sample_index) AS sample_index FROM _all WHERE kind = 'rollout' AND {in_steps}
+        GROUP BY {group} HAVING count(DISTINCT {prompt_of(INPUT, 100_000)}) > 1 ORDER BY step LIMIT 1""")
+    ):
+        where = f"{place(row)}, sample {row['sample_index']}"
+        yield f"the group of {where} mixes rollouts with different first user messages. {advice}"
+
+
 def verdicts(run: Database, chosen: str, steps: list[Row]) -> list[str]:
     found = [*_stragglers(run, chosen), *_lowest_reward(run, chosen), *_flags(run, chosen)]
+    found += [*_superseded(run, chosen), *_mixed_groups(run, chosen)]
     if flat := sum(step["zero_variance_groups"] for step in steps):
         groups = sum(step["groups"] for step in steps)
         found.append(f"{flat} of {groups} groups gave all their rollouts the same reward, and so taught nothing")
-    if run.query(f"SELECT 1 FROM rollouts WHERE batch_timed AND {chosen} LIMIT 1"):
+    if run.query(f"SELECT 1 FROM _current WHERE batch_timed AND {chosen} LIMIT 1"):
         found.append("generation was batched: a rollout's time is its batch's, so no straggler can be named")
     if dropped := sum(host.dropped_spans() for host in run.run_dir.hosts()):
         found.append(f"{dropped} spans were dropped because the disk could not be written; these figures lack them")
