@@ -6,7 +6,7 @@ import pytest
 from otel_rollout._base.settings import VARIABLES
 from otel_rollout.analysis import open_run
 from otel_rollout.analysis._views import VIEWS
-from tests.support.workspace import ROOT
+from tests.support.workspace import ROOT, notices
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 STORED_RUN = ROOT / "tests/fixtures/format-1"
@@ -21,6 +21,35 @@ EXAMPLES = {
 def test_the_examples_run(work, name):
     directory = STORED_RUN if "open_run" in EXAMPLES[name] else work.traces
     assert "Traceback" not in work.call(sys.executable, "-c", EXAMPLES[name], OTEL_ROLLOUT_DIR=directory).stderr
+
+
+def test_the_example_integration_traces_its_framework(work):
+    page = (ROOT / "docs/frameworks.md").read_text()
+    (work.path / "tinyrl").mkdir()
+    for name, source in re.findall(r'```python title="(.*?)"\n(.*?)```', page, re.DOTALL):
+        assert "otel_rollout._" not in source
+        (work.path / name).write_text(source)
+    ((group, entry),) = re.findall(r'```toml\n\[project.entry-points."(.*?)"\]\n(.*?)```', page, re.DOTALL)
+    (info := work.path / "tinyrl_tracing-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: tinyrl_tracing\nVersion: 1\n")
+    (info / "entry_points.txt").write_text(f"[{group}]\n" + entry.replace('"', ""))
+    assert notices(work.call(sys.executable, "train.py").stderr) == []
+    assert work.sql("SELECT step, sample_index, reward, turns FROM rollouts ORDER BY rollout_n") == [
+        (1, 7, 0, 1),
+        (1, 7, 1, 1),
+    ]
+    assert list(work.json("summary")["phases"]) == ["gen"]
+    assert work.json("show", "--best")["transcript"][-1] == {"role": "assistant", "content": "4"}
+
+
+def test_each_sql_example_returns_rows(work):
+    queries = [query for page in PAGES for query in re.findall(r"```sql\n(.*?)```", page.read_text(), re.DOTALL)]
+    work.cli("demo", "--steps", 2, "--exporter", "none")
+    assert queries
+    for query in queries:
+        rows = work.sql(query)
+        assert rows, query
+        assert None not in rows[0], query
 
 
 def test_links_lead_somewhere():

@@ -1,6 +1,5 @@
 """Waiting for delivery, for `flush` and at exit."""
 
-import contextlib
 import shlex
 import time
 
@@ -130,16 +129,23 @@ class Delivery:
 
     def wait_at_exit(self, deadline: float) -> None:
         """Wait for the backends that are working, then say what is left and how to send it."""
+        try:
+            self._wait_for_working_backends(deadline)
+        finally:  # also after Ctrl-C
+            self._say_what_is_left()
+
+    def _wait_for_working_backends(self, deadline: float) -> None:
         next_word = time.monotonic() + 5
-        with contextlib.suppress(KeyboardInterrupt):
-            self._await_closings(deadline)
-            while time.monotonic() < deadline:
-                if not (working := [each for each in self._moving() if each.is_worth_waiting_at_exit()]):
-                    break
-                if time.monotonic() > next_word:
-                    next_word += 5
-                    inform(f"sending: {', '.join(map(str, working))} (Ctrl-C stops the wait)")
-                self._pause()
+        self._await_closings(deadline)
+        while time.monotonic() < deadline:
+            if not (working := [each for each in self._moving() if each.is_worth_waiting_at_exit()]):
+                break
+            if time.monotonic() > next_word:
+                next_word += 5
+                inform(f"sending: {', '.join(map(str, working))} (Ctrl-C stops the wait)")
+            self._pause()
+
+    def _say_what_is_left(self) -> None:
         self._relay_notices()
         run = self._host.run
         command = shlex.join(["otel-rollout", "export", "--dir", str(run.path.parent), "--run", run.run_id])

@@ -1,6 +1,7 @@
 """Switching tracing on and off."""
 
 import atexit
+import contextlib
 import os
 import sys
 import threading
@@ -89,9 +90,11 @@ def _stop(wait: bool) -> None:
     stopped, _session, State.recorder, State.known_off = _session, None, None, False
     if stopped:
         stopped.stop_recording()
-        with guarded:
-            stopped.finish(wait)
-        restore_env()
+        try:
+            with guarded:
+                stopped.finish(wait)
+        finally:
+            restore_env()
 
 
 def recorder() -> Recorder | None:
@@ -190,7 +193,8 @@ def shutdown() -> None:
 
 
 def _finish_at_exit() -> None:
-    with guarded:
+    # The program has ended, so Ctrl-C can only mean our wait.
+    with contextlib.suppress(KeyboardInterrupt), guarded:
         if current := _session_if_claimed():
             current.finish(wait=False)
 

@@ -137,6 +137,8 @@ class Database:
                     try:
                         with open_raw(segment) as reader:
                             staging.add(segment.name, reader.spans(include_open=True), payloads, outcome)
+                            if outcome != "open":
+                                reader.note_that_writer_is_gone()
                         self.damage.add_records(segment.path, reader.damaged)
                     except FileNotFoundError:
                         segment = host.segment(segment.name)

@@ -73,7 +73,8 @@ RETRIED = f"""
 # Steps, phases, metrics and failures, less those of steps that were done again.
 CURRENT_RARE = f"""
     FROM _rare WHERE trace_id NOT IN (SELECT trace_id FROM _redone) AND (group_id IS NOT NULL OR NOT EXISTS (
-        FROM _redone WHERE NOT _redone.validate AND {same("experiment_name, trial, step, attempt", "_rare", "_redone")}))
+        FROM _redone WHERE NOT _redone.validate
+        AND {same("experiment_name, trial, step, attempt", "_rare", "_redone")}))
 """
 
 

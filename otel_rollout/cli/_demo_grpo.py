@@ -83,7 +83,8 @@ def grade(answer: str, truth: int, tool_errors: int) -> dict[str, float]:
 async def roll_out(policy: Policy, step: int, sample: int, number: int) -> Episode:
     rng = random.Random(f"{step}/{sample}/{number}")
     a, b = PROBLEMS[sample]
-    with rollout_trace_attr(sample_index=sample, rollout_n=number, name="arithmetic") as rollout:
+    fields = {"data_source": "small sums" if a + b < 90 else "large sums"}
+    with rollout_trace_attr(sample_index=sample, rollout_n=number, name="arithmetic", attributes=fields) as rollout:
         episode = Episode(rollout.ref)
         ids, state, text, tool_errors = TOKENIZER.encode(f"What is {a} + {b}?\n"), "question", "", 0
         for _ in range(MAX_TURNS):

@@ -42,7 +42,7 @@ def run(exporters: tuple[str, ...], directory: Path | None, run_id: str | None, 
     os.environ.update(launch.variables())
     status = run_child(command)
     host = RunDir(Path(launch.directory, launch.run_id)).host()
-    with guarded:
+    with contextlib.suppress(KeyboardInterrupt), guarded:
         if host.journal.is_dir():
             for each in host.launches(launch.job_prefix) if 0 <= status <= 128 else ():  # a shell adds 128 to a signal
                 each.note_end()

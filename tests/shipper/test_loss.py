@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import shutil
+import signal
 import threading
 
 import pytest
@@ -67,6 +68,7 @@ def test_a_second_outage_is_told_again(work, receiver):
 def test_a_run_that_is_deleted_during_training_is_made_again(work, receiver, then):
     result = work.python(f"""
         import shutil
+import signal
         op = rollout_trace_op(abs)
         with rollout_trace_attr(1):
             op(1), flush()
@@ -85,6 +87,7 @@ def test_a_run_that_is_deleted_during_training_is_made_again(work, receiver, the
 def test_flush_is_false_when_closed_files_were_deleted(work):
     result = work.record("""
         import shutil
+import signal
         import otel_rollout._journal.v1.writer as writer
         writer.SEGMENT_BYTES = 1000
         op = rollout_trace_op(len)
@@ -205,3 +208,22 @@ def test_a_partial_rejection_is_retried_by_export_and_its_echo_is_masked(work, r
     answering(receiver)
     work.cli("export")
     assert len(receiver.spans) == 1
+
+
+def test_a_file_that_is_cut_short_is_named(work, stored):
+    _, raw = stored
+    raw.write_bytes(raw.read_bytes()[:-20])
+    assert work.json("status")["damaged"] == [{"file": str(raw.relative_to(work.path)), "records": 1}]
+    assert raw.name in work.cli("summary").stderr
+
+
+@pytest.mark.parametrize(("call", "status"), [("shutdown()", -signal.SIGINT), ("pass", 0)])
+def test_ctrl_c_stops_the_wait_and_reaches_a_program_that_is_still_running(work, receiver, call, status):
+    release = threading.Event()
+    receiver.answer = lambda spans: release.wait(60) and 503
+    source = f"signal.signal(signal.SIGINT, signal.default_int_handler)\n{TEN}print()\n{call}"
+    process = work.spawn(source, OTEL_EXPORTER_OTLP_TIMEOUT="60")
+    assert any("sending: " in line for line in process.stderr)
+    process.send_signal(signal.SIGINT)
+    assert "not delivered yet" in work.finish(process, status).stderr
+    release.set()

@@ -47,6 +47,7 @@ class RawReader:
         self._check_json = check_json
         self._damaged_offsets: set[int] = set()
         self._offset = 0
+        self._ends_mid_record = False
         self._interrupted: dict[bytes, Entry] = {}
         self._awaiting_text: dict[bytes, Entry] = {}
         self.path = path
@@ -83,8 +84,10 @@ class RawReader:
         """Index what was written since the last call."""
         file = self._opened()
         file.seek(self._offset)
+        self._ends_mid_record = False
         for line in file:
             if not line.endswith(b"\n"):
+                self._ends_mid_record = True
                 break
             begin = line.rfind(lines.SEPARATOR)  # anything before it is a torn record
             is_whole = begin >= 0 and line.find(b"\0", begin) < 0  # zeros are a block that never reached the disk
@@ -203,6 +206,11 @@ class RawReader:
         for entry in sorted(entries, key=lambda entry: entry.ids[:32]):
             if (trace_ids is None or entry.trace_id in trace_ids) and (span := self.load(entry)):
                 yield span
+
+    def note_that_writer_is_gone(self) -> None:
+        """A last record with no end is then torn, and not just being written."""
+        if self._ends_mid_record:
+            self._damaged_offsets.add(self._offset)
 
     def count_damage(self) -> int:
         """Reads every record, where `damaged` knows only those that were needed so far."""

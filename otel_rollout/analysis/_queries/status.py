@@ -65,6 +65,8 @@ def run_status(run: RunDir) -> dict[str, Any]:
                     unfinished += [(span, outcome) for span in reader.open_spans()]
                     unfinished += [(span, "interrupted") for span in reader.interrupted_spans()]
                     counts[segment.name] = reader.span_count
+                    if outcome != "open":
+                        reader.note_that_writer_is_gone()
                     damage.add_records(segment.path, reader.count_damage())
                     continue
                 segment = host.segment(segment.name)

@@ -5,6 +5,7 @@ import tempfile
 import time
 
 from otel_rollout import training_step
+from otel_rollout.analysis import open_run
 
 cache = tempfile.TemporaryDirectory()
 os.environ["QIANFAN_CACHE_DIR"] = cache.name
@@ -70,12 +71,18 @@ def build():
     return pipeline
 
 
+def has_ended_pipeline():
+    with open_run() as run:
+        return bool(run.sql("FROM spans WHERE kind = 'pipeline' AND end_ns IS NOT NULL"))
+
+
 def main():
     # Pipeline.exec polls its thread every 10 s.
     sleep, time.sleep = time.sleep, lambda seconds: sleep(min(seconds, 0.05))
     with training_step(9):
         child = build().start(input={"fail": False})
-    sleep(3)
+    while not has_ended_pipeline():
+        sleep(0.2)
     child.stop().wait()
     events.clear()
     assert build().exec(input={"fail": False})["published"]
