@@ -14,8 +14,8 @@ internal_errors: Counter[str] = Counter()
 class _Guard:
     """Keeps an error in our code from reaching training. Interruptions, such as Ctrl-C or a timeout, pass through."""
 
-    def __enter__(self) -> None:
-        pass
+    # Any call that does nothing will do, and a built-in's is the cheapest.
+    __enter__ = int
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> bool:
         if error is None:
@@ -38,3 +38,9 @@ class _Guard:
 
 
 guarded = _Guard()
+
+
+def keep_from_training(error: Exception) -> None:
+    """The guard for an `except` block, which costs nothing until there is an error. For code that every span runs."""
+    if not guarded.__exit__(None, error, error.__traceback__):
+        raise error

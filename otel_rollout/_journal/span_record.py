@@ -20,7 +20,7 @@ _NON_FINITE_NAMES = {"NaN", "Infinity", "-Infinity"}
 def dump_json(header: Mapping[str, Any]) -> bytes:
     try:
         data = orjson.dumps(header)
-        if b"null" not in data:  # which is how orjson writes NaN
+        if data.find(b"null") < 0:  # which is how orjson writes NaN
             return data
     except TypeError as error:
         reraise_interruption(error)

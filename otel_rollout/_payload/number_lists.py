@@ -9,6 +9,8 @@ from otel_rollout._base.interruptions import reraise_interruption
 from otel_rollout._payload import budget
 
 PLAIN_KINDS = frozenset((int, float, bool, type(None)))
+# As numbers: `in` first tries to read a bytes operand as one, which is slow.
+_QUOTE, _N = b'"n'
 _NAMES = {math.inf: "Infinity", -math.inf: "-Infinity"}
 
 
@@ -41,9 +43,9 @@ def number_list_json(numbers: Any) -> tuple[bytes | None, int]:
             return None, len(numbers) * budget.CONVERTED_NUMBER
         result, cost = number_list_json(converted)
         return result, cost + len(numbers) * 2 * budget.CONVERTED_NUMBER
-    if b'"' in text:
+    if _QUOTE in text:
         return None, len(text)
-    return _with_names(numbers, text) if b"n" in text else (text, 0)
+    return _with_names(numbers, text) if _N in text else (text, 0)
 
 
 def _with_names(numbers: Any, text: bytes) -> tuple[bytes | None, int]:

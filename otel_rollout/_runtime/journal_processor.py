@@ -110,16 +110,18 @@ class JournalProcessor(SpanProcessor):
         if writer is None:
             run_writer.count_drop()
             return
-        sibling = None
-        if parent_id is not None:
-            header["parent"] = f"{parent_id:016x}"
-            sibling = self._started.get(parent_id)
-        ids = b"%032x%016x" % (trace_id, span_id)
+        if parent := self._started.get(parent_id or 0):
+            # Its digits are at hand, and formatting them anew is slow.
+            header["parent"], ids = parent[3][32:].decode(), b"%b%016x" % (parent[3][:32], span_id)
+        else:
+            ids = b"%032x%016x" % (trace_id, span_id)
+            if parent_id is not None:
+                header["parent"] = f"{parent_id:016x}"
         header["attributes"] = plain = attributes.copy()
         input = take_payload(plain, keys.INPUT)
         segment = None
         try:
-            segment = writer.hold(sibling[2] if sibling and sibling[1] is writer else None)
+            segment = writer.hold(parent[2] if parent and parent[1] is writer else None)
             self._started[span_id] = (run_writer, writer, segment, ids, header["name"], attributes)
             segment.write_start(ids, header, input)
         except BaseException as error:

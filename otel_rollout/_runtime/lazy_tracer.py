@@ -5,15 +5,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from opentelemetry.context import Context
-from opentelemetry.trace import Link, SpanContext, TraceFlags, Tracer, get_current_span
+from opentelemetry.trace import Link, SpanContext, Tracer, get_current_span
 
 from otel_rollout._base.launch import RunRef
 from otel_rollout._export.sdk_spans import context_extras, plain_links
 from otel_rollout._runtime.journal_processor import JournalProcessor
-from otel_rollout._runtime.otel_private import SPAN_KEY, LazySpan
+from otel_rollout._runtime.otel_private import SPAN_KEY, LazySpan, SpanIds, context_of
 from otel_rollout._runtime.providers import PrivateIds
 
-_SAMPLED = TraceFlags(TraceFlags.SAMPLED)
 _ids = PrivateIds()
 
 
@@ -32,24 +31,23 @@ class LazyTracer:
         run: RunRef | None,
     ) -> LazySpan:
         """`attributes` must be valid already."""
-        current = context.get(SPAN_KEY)
-        parent = (current if type(current) is LazySpan else get_current_span(context)).get_span_context()
-        assert parent is not None
         start_ns = time.time_ns() if start_ns is None else start_ns
-        if parent.is_valid:
-            trace_id, parent_id, state = parent.trace_id, parent.span_id, parent.trace_state
-        else:
-            trace_id, parent_id, state = _ids.generate_trace_id(), None, None
-        span_id = _ids.generate_span_id()
         header: dict[str, Any] = {"name": name, "time": start_ns}
+        span_id = _ids.generate_span_id()
+        parent: SpanIds | SpanContext | None
+        if type(current := context.get(SPAN_KEY)) is LazySpan:
+            trace_id, parent_id, state = parent = current.ids
+            if state is not None:
+                header["extras"] = context_extras(context_of(parent))
+        elif (parent := get_current_span(context).get_span_context()).is_valid:
+            trace_id, parent_id, state = parent.trace_id, parent.span_id, parent.trace_state or None
+            if extras := context_extras(context_of((trace_id, span_id, state)), parent):
+                header["extras"] = extras
+        else:
+            trace_id, parent_id, state, parent = _ids.generate_trace_id(), 0, None, None
         if links:
             header["links"] = plain_links(links)
-        own, origin = (
-            SpanContext(trace_id, span_id, False, _SAMPLED, state),
-            (self._stock, self._journal, attributes, links),
-        )
-        if parent_id is not None and (parent.is_remote or state):
-            header["extras"] = context_extras(own, parent)
-        span = LazySpan.started(name, own, None if parent_id is None else parent, start_ns, origin)
-        self._journal.write_start(trace_id, span_id, parent_id, header, attributes, run)
+        origin = (self._stock, self._journal, attributes, links)
+        span = LazySpan.started(name, (trace_id, span_id, state), parent, start_ns, origin)
+        self._journal.write_start(trace_id, span_id, parent_id or None, header, attributes, run)
         return span

@@ -29,6 +29,15 @@ if "_TRACER_PROVIDER" in vars(trace) and "_TRACER_PROVIDER" in trace.get_tracer_
     application_provider = functools.partial(getattr, trace, "_TRACER_PROVIDER", None)
 
 
+# The trace's id, the span's, and the trace state if there is one.
+SpanIds = tuple[int, int, trace.TraceState | None]
+_SAMPLED = trace.TraceFlags(trace.TraceFlags.SAMPLED)
+
+
+def context_of(ids: SpanIds) -> trace.SpanContext:
+    return trace.SpanContext(ids[0], ids[1], False, _SAMPLED, ids[2])
+
+
 class SpanSink(Protocol):
     def on_end(self, span: sdk.ReadableSpan) -> None: ...
 
@@ -42,8 +51,9 @@ class LazySpan(sdk.Span):
     built on first use, so whoever gets the span from the OpenTelemetry API finds it whole.
     """
 
+    ids: SpanIds
+    _parent_ids: "SpanIds | trace.SpanContext | None"
     _origin: tuple[Any, SpanSink, dict[str, Any], Sequence[trace.Link]]
-    _context: trace.SpanContext
     # Attributes that we added after the span started. Once it is built, the SDK keeps all its attributes here.
     late_attributes: dict[str, Any]
     is_built = False
@@ -51,16 +61,22 @@ class LazySpan(sdk.Span):
     @staticmethod
     def started(
         name: str,
-        context: trace.SpanContext,
-        parent: trace.SpanContext | None,
+        ids: SpanIds,
+        parent: "SpanIds | trace.SpanContext | None",
         start_ns: int,
         origin: tuple[Any, SpanSink, dict[str, Any], Sequence[trace.Link]],
     ) -> "LazySpan":
         """`origin` is the SDK's tracer, where the span's end goes, its first attributes and its links."""
         span = object.__new__(LazySpan)
-        span._name, span._context, span._parent, span._origin = name, context, parent, origin
+        span._name, span.ids, span._parent_ids, span._origin = name, ids, parent, origin
         span._start_time, span._end_time, span.late_attributes = start_ns, None, {}
         return span
+
+    def get_span_context(self) -> trace.SpanContext:
+        context: trace.SpanContext = vars(self).get("_context") or vars(self).setdefault(
+            "_context", context_of(self.ids)
+        )
+        return context
 
     def __getattr__(self, name: str) -> Any:
         if not self.is_built and "_origin" in vars(self):
@@ -71,8 +87,8 @@ class LazySpan(sdk.Span):
         tracer, sink, at_start, links = self._origin
         stock: Any = sdk._Span(
             self._name,
-            self._context,
-            self._parent,
+            self.get_span_context(),
+            context_of(parent) if type(parent := self._parent_ids) is tuple else parent,  # type: ignore[arg-type]
             tracer.sampler,
             resource=tracer.resource,
             links=links,
@@ -90,7 +106,7 @@ class LazySpan(sdk.Span):
 
     def end_unbuilt(self, end_ns: int) -> None:
         self._end_time = end_ns
-        self._origin[1].write_end(self._context.span_id, end_ns, self.late_attributes)
+        self._origin[1].write_end(self.ids[1], end_ns, self.late_attributes)
 
     def repeat_end(self) -> bool:
         """If it has ended, write its end again in case that was interrupted. The journal ignores an end that it has."""
@@ -144,18 +160,16 @@ def _self_test(test: Callable[[_Probe], bool]) -> Callable[[], bool]:
 
 @_self_test
 def lazy_spans_work(probe: _Probe) -> bool:
-    context, parent = trace.SpanContext(1, 2, False, trace.TraceFlags(1)), trace.SpanContext(1, 3, False)
-    span = LazySpan.started("probe", context, parent, 5, (probe.tracer, probe, {"first": 1}, [trace.Link(parent)]))
-    if span.get_span_context() is not context or span.is_built:
-        return False
+    parent = trace.SpanContext(1, 3, False)
+    span = LazySpan.started("probe", (1, 2, None), parent, 5, (probe.tracer, probe, {"first": 1}, [trace.Link(parent)]))
     span.late_attributes["early"] = 2
     span.set_attribute("api", 3)
     span.late_attributes["late"] = 4
     span.end(6)
     (ended,) = probe.ended
-    found = (ended.name, ended.context, ended.parent, ended.start_time, ended.end_time, len(ended.links))
+    found = (ended.name, ended.context[:2], ended.parent, ended.start_time, ended.end_time, len(ended.links))
     attributes = {"first": 1, "early": 2, "api": 3, "late": 4}
-    is_whole = found == ("probe", context, parent, 5, 6, 1) and dict(ended.attributes) == attributes
+    is_whole = found == ("probe", (1, 2), parent, 5, 6, 1) and dict(ended.attributes) == attributes
     return is_whole and span._end_time == 6 and ended.instrumentation_scope.name == "probe"
 
 

@@ -1,18 +1,38 @@
 """What a span inherits from the code around it. It travels inside the OpenTelemetry context."""
 
+import contextvars
 from collections.abc import Callable
 from contextvars import Token
 from dataclasses import dataclass, field
 from typing import Any, TypeVar, cast
 
-from opentelemetry.context import Context, attach, create_key, detach, get_current
+from opentelemetry import context as api
+from opentelemetry.context import Context, create_key, detach
 from opentelemetry.trace import SpanContext
 
-from otel_rollout._base.interruptions import reraise_interruption
+from otel_rollout._base.interruptions import ignoring, reraise_interruption
 from otel_rollout._base.launch import RunRef
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 SCOPE_KEY = create_key("otel_rollout.scope")
+
+
+def _context_functions() -> tuple[Callable[[], Context], Callable[[Context], Any]]:
+    """The API's `get_current` and `attach`. With the default store, the variable's own methods do the same faster."""
+    token: Any = api.attach(probe := Context(api.get_current()))
+    with ignoring(AttributeError, LookupError):
+        if (
+            type(token) is Token
+            and token.var.get() is probe
+            and type(contextvars.Context().run(token.var.get)) is Context
+        ):
+            token.var.reset(token)
+            return token.var.get, token.var.set
+    detach(token)
+    return api.get_current, api.attach
+
+
+get_current, attach = _context_functions()
 
 
 @dataclass(slots=True)

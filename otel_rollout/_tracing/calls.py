@@ -3,10 +3,8 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from opentelemetry.context import get_current
-
 from otel_rollout._base import keys
-from otel_rollout._base.guard import guarded
+from otel_rollout._base.guard import keep_from_training
 from otel_rollout._journal.span_record import merge_text
 from otel_rollout._messages import SpanData, engine_output_as_data
 from otel_rollout._payload.encoder import JsonText
@@ -14,7 +12,7 @@ from otel_rollout._payload.walk import clean_text
 from otel_rollout._runtime import lifecycle
 from otel_rollout._runtime.decoder import DecodedText
 from otel_rollout._runtime.recorder import Recorder, State
-from otel_rollout._runtime.scope import scope_in
+from otel_rollout._runtime.scope import get_current, scope_in
 from otel_rollout._tracing import gen_ai, tokens
 from otel_rollout._tracing.arguments import Binder
 from otel_rollout._tracing.spans import NOTHING, OpenSpan, start_with
@@ -80,7 +78,7 @@ class Call:
         return self._op.kind == "llm"
 
     def start(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> OpenSpan:
-        with guarded:
+        try:
             recorder = State.recorder or lifecycle.recorder()
             context = get_current()
             scope = scope_in(context)
@@ -99,6 +97,8 @@ class Call:
                 if conversation and (self._has_own_place or conversation.foreign_places) and self.span.context:
                     # Nobody else has this context yet, so it need not be copied again.
                     dict.__setitem__(self.span.context, PLACE_KEY, place)
+        except Exception as ours:
+            keep_from_training(ours)
         return self.span
 
     def _read_inputs(self, inputs: dict[str, Any]) -> dict[str, Any]:
@@ -145,8 +145,10 @@ class Call:
         span = self.span
         span.detach()
         if span.recorder:
-            with guarded:
+            try:
                 self._read_output(output, reply)
+            except Exception as ours:
+                keep_from_training(ours)
             span.end(error)
 
     def _read_output(self, output: Any, reply: Any) -> None:

@@ -7,15 +7,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from opentelemetry.context import get_current
-
 from otel_rollout._base import keys
 from otel_rollout._base.guard import guarded
 from otel_rollout._base.log import warn_once
 from otel_rollout._export.sdk_spans import hex_ids
 from otel_rollout._runtime import lifecycle
 from otel_rollout._runtime.recorder import Recorder, State
-from otel_rollout._runtime.scope import Scope, scope_in, with_scope
+from otel_rollout._runtime.scope import Scope, get_current, scope_in, with_scope
 from otel_rollout._tracing.annotations import Ref, annotate, reward_attributes
 from otel_rollout._tracing.blocks import Block, no_block
 from otel_rollout._tracing.sample_limit import is_admitted

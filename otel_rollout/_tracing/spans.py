@@ -12,18 +12,18 @@ from dataclasses import replace
 from types import TracebackType
 from typing import Any
 
-from opentelemetry.context import Context, get_current
+from opentelemetry.context import Context
 from opentelemetry.trace import INVALID_SPAN, Link, Span, SpanContext, Status, StatusCode, get_current_span
 
 from otel_rollout._base import keys
-from otel_rollout._base.guard import guarded
+from otel_rollout._base.guard import guarded, keep_from_training
 from otel_rollout._payload.content_filter import FilteredText
 from otel_rollout._payload.encoder import CutJsonText, JsonText
 from otel_rollout._payload.walk import clean_text
 from otel_rollout._runtime import lifecycle
 from otel_rollout._runtime.otel_private import SPAN_KEY, LazySpan
 from otel_rollout._runtime.recorder import Recorder
-from otel_rollout._runtime.scope import SCOPE_KEY, Scope, enter, leave, scope_in
+from otel_rollout._runtime.scope import SCOPE_KEY, Scope, enter, get_current, leave, scope_in
 from otel_rollout._tracing.stacktrace import MAX_MESSAGE, format_error, text_of
 
 NOTHING: Any = object()
@@ -79,19 +79,23 @@ class OpenSpan:
 
     def set(self, attributes: Mapping[str, Any]) -> None:
         if self.recorder:
-            with guarded:
+            try:
                 for key, value in attributes.items():
                     if value is not None:
                         self._put(key, value)
+            except Exception as ours:
+                keep_from_training(ours)
 
     def set_payload(self, key: str, value: Any) -> JsonText | None:
         if self.recorder and self.recorder.captures:
-            with guarded:
+            try:
                 text = value if isinstance(value, JsonText) else self.recorder.encoder.encode(value)
                 self._put(key, text)
                 if type(text) is CutJsonText:
                     self._put(keys.CUT, True)
                 return text
+            except Exception as ours:
+                keep_from_training(ours)
         return None
 
     def set_output(self, value: Any) -> JsonText | None:
@@ -141,7 +145,7 @@ class OpenSpan:
         if (recorder := self.recorder) is None:
             return
         span: Any = self.span
-        with guarded:
+        try:
             # It has ended already if an earlier call was interrupted.
             if not (span.repeat_end() if type(span) is LazySpan else not span.is_recording()):
                 if error is not None:
@@ -154,6 +158,8 @@ class OpenSpan:
                         status = getattr(span, "status", None)  # the user may have set it through the OTel API
                         self._put(keys.OUTCOME, "ok" if status is None or status.is_ok else "error")
                     span.end(end_ns)
+        except Exception as ours:
+            keep_from_training(ours)
         if recorder.decoder.jobs and (job := recorder.decoder.jobs.get(span.get_span_context().span_id)):
             recorder.decoder.submit(job)
         self.recorder = None

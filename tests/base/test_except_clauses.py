@@ -18,7 +18,9 @@ def lets_interruptions_pass(handler):
     names = {node.id for node in ast.walk(handler.type) if isinstance(node, ast.Name)}
     last = handler.body[-1]
     ends_by_raising_it = isinstance(last, ast.Raise) and last.exc is None
-    is_checked = any(words in body for words in ("reraise_interruption(", "is_interruption(", *FORWARDING))
+    is_checked = any(
+        words in body for words in ("reraise_interruption(", "is_interruption(", "keep_from_training(", *FORWARDING)
+    )
     return (names and names <= OURS) or ends_by_raising_it or is_checked
 
 

@@ -148,7 +148,7 @@ class RawReader:
             elif not payload.isascii():
                 payload.decode()
             # These would break the file that compaction stages the spans in.
-            if not (b"\t" in payload or b"\r" in payload or b"\x1f" in payload):
+            if not (0x09 in payload or 0x0D in payload or 0x1F in payload):
                 return payload
         except ValueError as error:
             reraise_interruption(error)
