@@ -84,10 +84,16 @@ def build_trace(records: list[SpanRecord], open_outcomes: dict[str, str]) -> Tra
     shown = [record for record in records if record.kind != "annotation"] or records
     spans = {
         record.span_id: Span(
-            *(record.span_id, record.name, record.kind or foreign_kind(record.attributes)),
-            *(open_outcomes.get(record.span_id, record.outcome), record.message),
-            *(record.start_ns, record.end_ns, record.attributes),
-            *(_parsed(record.input), _parsed(record.output)),
+            span_id=record.span_id,
+            name=record.name,
+            kind=record.kind or foreign_kind(record.attributes),
+            outcome=open_outcomes.get(record.span_id, record.outcome),
+            message=record.message,
+            start_ns=record.start_ns,
+            end_ns=record.end_ns,
+            attributes=record.attributes,
+            input=_parsed(record.input),
+            output=_parsed(record.output),
         )
         for record in shown
     }

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 
-from otel_rollout import rollout_trace_attr, rollout_trace_op
+from otel_rollout import continue_rollout, rollout_trace_attr, rollout_trace_op
 from otel_rollout._journal.reader import all_spans
 from otel_rollout._runtime import lifecycle
 from otel_rollout._tracing import turn_log
@@ -251,3 +251,22 @@ def test_going_on_from_any_sample_of_a_prompt_is_not_drift(captured):
         for prompt, say in (("Q", "a"), ("Q", "b"), ("Q", "c"), ("Qa!", "d"), ("Qa?d!", "e")):
             generate(ids(prompt), say)
     assert [span.attributes.get("rollout.drift_position") for span in captured.spans[1:]] == [None] * 4 + [2]
+
+
+def test_the_chat_that_the_agent_was_given_stands_in_for_a_first_prompt_of_ids(trace_of):
+    def run(messages):
+        generate(ids("§system\nS¶§user\nQ¶§assistant\n"), "add¶")
+        rollout_trace_op(lambda: 3, kind="tool")()
+        generate(ids("§system\nS¶§user\nQ¶§assistant\nadd¶\n§user\n3¶§assistant\n"), "Three¶")
+
+    chat = [samples.system("S"), user("Q")]
+    check(trace_of(lambda: rollout_trace_op(run)(chat)), *chat, assistant("add"), tool("3"), assistant("Three"))
+
+
+def test_a_continued_rollout_shows_its_later_calls(captured):
+    with rollout_trace_attr() as rollout:
+        ask([user("Q")], "A")
+    with continue_rollout(rollout.ref):
+        ask([user("Q"), assistant("A"), user("More")], "B")
+    trace = build_trace(list(all_spans(lifecycle.session().writer().host)), {})
+    assert [each["content"] for each in trace.transcript] == ["Q", "A", "More", "B"]
