@@ -3,7 +3,7 @@
 import functools
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -58,6 +58,8 @@ class OpenRollout:
     def __init__(self, ref: str = "") -> None:
         self.root = OpenSpan()
         self.conversation = Conversation()
+        # Ends of calls that nobody may finish, such as a stream that was left half read.
+        self.before_end: dict[Callable[[], None], None] = {}
         self._pid = os.getpid()
         self._ref: Ref | str = ref
 
@@ -107,6 +109,9 @@ class OpenRollout:
         recorder = self.root.recorder
         if recorder is None:
             return
+        for end_call in list(self.before_end):
+            with guarded:
+                end_call()
         with guarded:
             self.conversation.complete_root(self.root, recorder)
         self.root.end(error, end_ns)
