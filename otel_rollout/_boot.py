@@ -4,7 +4,7 @@ import os
 import sys
 
 # Reading entry points costs more than all the rest of start-up, so the packages that begin the search are listed here.
-FRAMEWORKS = ("finetrainers", "qianfan", "ray", "sglang", "trl", "verl", "vllm")
+FRAMEWORKS = ("anthropic", "finetrainers", "openai", "qianfan", "ray", "sglang", "trl", "verl", "vllm")
 
 
 class _ImportWatcher:

@@ -1,0 +1,1 @@
+"""What the `openai` and `anthropic` integrations share. One generator writes both clients, so their insides match."""
