@@ -4,7 +4,9 @@ import os
 import sys
 
 # Reading entry points costs more than all the rest of start-up, so the packages that begin the search are listed here.
-FRAMEWORKS = ("anthropic", "finetrainers", "openai", "qianfan", "ray", "sglang", "trl", "verl", "vllm")
+FRAMEWORKS = ("finetrainers", "qianfan", "ray", "sglang", "trl", "verl", "vllm")
+# These record only inside a rollout, which takes a framework or our API. Either begins the search, so they need not.
+CLIENTS = ("anthropic", "openai")
 
 
 class _ImportWatcher:

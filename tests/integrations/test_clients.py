@@ -8,6 +8,7 @@ import importlib
 import inspect
 import json
 import pickle
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -450,3 +451,10 @@ with rollout_trace_attr(1):
     work.python("\n".join([f"URL = {server.url!r}", *(STEPS[step] for step in order.split()), calls]))
     rows = work.sql("SELECT outcome, output ->> '$.choices[0].message.content' FROM spans WHERE kind = 'llm'")
     assert rows == [("ok", "Hello")] * 3
+
+
+def test_a_program_that_only_imports_a_client_loads_no_tracing(work):
+    (work.path / "openai.py").touch()
+    source = "import sys, openai; print([name for name in sys.modules if name.startswith(('otel_', 'opentelemetry'))])"
+    loaded = work.call(sys.executable, "-c", source, OTEL_ROLLOUT_DIR="rollout_traces").stdout
+    assert loaded == "['otel_rollout', 'otel_rollout._boot']\n"

@@ -33,7 +33,7 @@ def package(work, module, source):
 
 
 def test_start_up_watches_for_every_integration_that_we_ship():
-    assert set(_boot.FRAMEWORKS) == set(loader.entry_points())
+    assert {*_boot.FRAMEWORKS, *_boot.CLIENTS} == set(loader.entry_points())
 
 
 def test_an_engine_gets_the_context_only_if_it_traces(work):

@@ -88,7 +88,7 @@ class OpenReply:
             self._call.span.fail("StreamError", str(error.get("message") or ""))
             if kind != "response.failed":
                 return
-        self._assembler.add(chunk)
+        self._assembler.add(fields if type(fields) is dict else chunk)
 
     def _add_bytes(self, data: bytes) -> None:
         if self._call is None:

@@ -30,7 +30,7 @@ class Library:
 
 
 @functools.lru_cache(maxsize=256)
-def _op(library: Library, client_class: type, operation: str, model: str, host: str, port: int | None) -> Op:
+def _op(library: Library, client_class: Any, operation: str, model: str, host: str, port: int | None) -> Op:
     # A function without parameters, so that the body's fields are recorded as they are.
     op = Op(lambda: None, f"{operation} {model}".strip(), "llm", ())
     classes = " ".join(each.__name__ for each in client_class.__mro__ if each.__module__.startswith(library.package))
@@ -66,7 +66,7 @@ class _Request:
             model, url = self._arguments.get("model"), client.base_url
             port = url.port or {"http": 80, "https": 443}.get(url.scheme)
             model = model if isinstance(model, str) else ""
-            self.call = Call(_op(self._library, type(client), self._operation, model, url.host, port))
+            self.call = Call(_op(self._library, client.__class__, self._operation, model, url.host, port))
             span = self.call.start((), self._arguments)
             if span.context is not None:
                 span.context = Context({**span.context, _REQUEST_KEY: self._sending})
