@@ -1,0 +1,106 @@
+"""The example with a real model behind `transformers serve`, read back from MLflow and Weave."""
+
+import json
+import os
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import mlflow
+import pytest
+import requests
+
+from tests.slow.conftest import FRAMEWORKS, browser_page, serving
+from tests.slow.test_backends import read_back
+from tests.support.workspace import ROOT, free_port, notices
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROJECT = "openai-example"
+
+
+@pytest.fixture
+def model_server():
+    port = free_port()
+    command = [FRAMEWORKS / "transformers", "serve", MODEL, "--host", "127.0.0.1", "--port", port]
+    env = os.environ | {"OMP_NUM_THREADS": "1"}
+    with serving([*command, "--device", "cpu", "--dtype", "float32"], port, env=env) as url:
+        yield url
+
+
+@pytest.fixture
+def relay(model_server):
+    """Passes requests on to the server, and keeps what each side said, to compare the spans with."""
+
+    class Relay(BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            response = requests.post(model_server + self.path, json=body, timeout=300)
+            if body.get("stream"):
+                lines = response.content.splitlines()
+                chunks = [json.loads(line[5:]) for line in lines if line.startswith(b"data: {")]
+                text = "".join(each["delta"].get("content") or "" for chunk in chunks for each in chunk["choices"])
+                usage = chunks[-1]["usage"]
+            else:
+                text, usage = response.json()["choices"][0]["message"]["content"], response.json()["usage"]
+            server.exchanges.append({"body": body, "text": text, "usage": usage})
+            self.send_response(response.status_code)
+            self.send_header("Content-Type", response.headers["Content-Type"])
+            self.end_headers()
+            self.wfile.write(response.content)
+
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Relay)
+    server.exchanges = []
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+def said(messages):
+    return [(message["role"], message["content"]) for message in messages]
+
+
+def test_the_example_reads_as_the_policys_conversation_everywhere(work, relay, mlflow_server, weave_server):
+    work.env |= {"MLFLOW_TRACKING_URI": mlflow_server, "OTEL_ROLLOUT_PROJECT": PROJECT, **weave_server}
+    example = [sys.executable, ROOT / "examples/openai_tool_judge.py", "--problems", 2, "--rollouts", 1]
+    url = f"http://127.0.0.1:{relay.server_port}/v1"
+    assert notices(work.cli("run", "--exporter", "mlflow,weave", "--", *example, "--url", url).stderr) == []
+
+    calls = work.sql("""
+        SELECT input, output ->> '$.choices[0].message.content', outcome,
+            (attributes ->> '$."gen_ai.usage.input_tokens"')::INT, (attributes ->> '$."gen_ai.usage.output_tokens"')::INT
+        FROM spans WHERE kind = 'llm' ORDER BY start_ns""")
+    assert [(json.loads(given), *rest) for given, *rest in calls] == [
+        (each["body"], each["text"], "ok", each["usage"]["prompt_tokens"], each["usage"]["completion_tokens"])
+        for each in relay.exchanges
+    ]
+
+    # The policy streams, and the judge's call ends each rollout.
+    policies = [[]]
+    for each in relay.exchanges:
+        policies[-1].append(each) if each["body"].get("stream") else policies.append([])
+    policies.pop()
+    assert work.sql("SELECT turns, output_tokens FROM rollouts ORDER BY sample_index") == [
+        (len(turns), sum(each["usage"]["completion_tokens"] for each in turns)) for turns in policies
+    ]
+    conversations = [[*said(turns[-1]["body"]["messages"]), ("assistant", turns[-1]["text"])] for turns in policies]
+    root_ids = [row[0] for row in work.sql("SELECT span_id FROM spans WHERE kind = 'rollout' ORDER BY start_ns")]
+    assert len(root_ids) == 2
+    for backend in ("mlflow", "weave"):
+        spans, feedback = read_back(work, backend, PROJECT)
+        assert [said(spans[root][3]["messages"]) for root in root_ids] == conversations
+        assert {row[0] for row in feedback if row[1] == "reward_judge"} == set(root_ids)
+
+    experiment = mlflow.MlflowClient(mlflow_server).get_experiment_by_name(PROJECT).experiment_id
+    ((trace_id,),) = work.sql(f"SELECT trace_id FROM spans WHERE span_id = '{root_ids[0]}'")
+    with browser_page() as page:
+        page.goto(f"{mlflow_server}/#/experiments/{experiment}/traces?selectedEvaluationId=tr-{trace_id}")
+        drawer = page.get_by_role("dialog").filter(has_text="rollout_trace")
+        try:
+            drawer.get_by_text("Assistant", exact=True).first.wait_for(timeout=90_000)
+        finally:
+            page.screenshot(path=work.path / "mlflow.png")
+        shown = " ".join(drawer.inner_text().split())
+    assert "What is 317 plus 245?" in shown
+    assert " ".join(policies[0][-1]["text"].split()) in shown
+    assert "You are a grader" not in shown
