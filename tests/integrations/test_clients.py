@@ -458,3 +458,17 @@ def test_a_program_that_only_imports_a_client_loads_no_tracing(work):
     source = "import sys, openai; print([name for name in sys.modules if name.startswith(('otel_', 'opentelemetry'))])"
     loaded = work.call(sys.executable, "-c", source, OTEL_ROLLOUT_DIR="rollout_traces").stdout
     assert loaded == "['otel_rollout', 'otel_rollout._boot']\n"
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_request_under_the_users_own_llm_op_is_one_turn(api, captured, stream):
+    @rollout_trace_op(kind="llm")
+    async def generate(messages):
+        reply = await done(api.call(messages=messages, stream=stream))
+        await read(reply if stream else ())
+        return "Hello"
+
+    run(api, lambda: generate(CHAT))
+    outer, inner = llm_spans(captured)
+    assert (inner.parent_id, text_of(inner)) == (outer.span_id, "Hello")
+    assert captured.one("rollout_trace").output["messages"] == [*CHAT, {"role": "assistant", "content": "Hello"}]
