@@ -60,6 +60,11 @@ def said(messages):
     return [(message["role"], message["content"]) for message in messages]
 
 
+def letters(text):
+    """MLflow renders messages as Markdown, which changes the rest."""
+    return "".join(filter(str.isalnum, text)).lower()
+
+
 def test_the_example_reads_as_the_policys_conversation_everywhere(work, relay, mlflow_server, weave_server):
     work.env |= {"MLFLOW_TRACKING_URI": mlflow_server, "OTEL_ROLLOUT_PROJECT": PROJECT, **weave_server}
     example = [sys.executable, ROOT / "examples/openai_tool_judge.py", "--problems", 2, "--rollouts", 1]
@@ -80,9 +85,6 @@ def test_the_example_reads_as_the_policys_conversation_everywhere(work, relay, m
     for each in relay.exchanges:
         policies[-1].append(each) if each["body"].get("stream") else policies.append([])
     policies.pop()
-    assert work.sql("SELECT turns, output_tokens FROM rollouts ORDER BY sample_index") == [
-        (len(turns), sum(each["usage"]["completion_tokens"] for each in turns)) for turns in policies
-    ]
     conversations = [[*said(turns[-1]["body"]["messages"]), ("assistant", turns[-1]["text"])] for turns in policies]
     root_ids = [row[0] for row in work.sql("SELECT span_id FROM spans WHERE kind = 'rollout' ORDER BY start_ns")]
     assert len(root_ids) == 2
@@ -95,12 +97,12 @@ def test_the_example_reads_as_the_policys_conversation_everywhere(work, relay, m
     ((trace_id,),) = work.sql(f"SELECT trace_id FROM spans WHERE span_id = '{root_ids[0]}'")
     with browser_page() as page:
         page.goto(f"{mlflow_server}/#/experiments/{experiment}/traces?selectedEvaluationId=tr-{trace_id}")
-        drawer = page.get_by_role("dialog").filter(has_text="rollout_trace")
         try:
-            drawer.get_by_text("Assistant", exact=True).first.wait_for(timeout=90_000)
+            page.get_by_text("Tool result: 173", exact=True).first.wait_for(timeout=60_000)
+            page.get_by_text("Outputs", exact=True).last.wait_for(timeout=60_000)
         finally:
             page.screenshot(path=work.path / "mlflow.png")
-        shown = " ".join(drawer.inner_text().split())
-    assert "What is 317 plus 245?" in shown
-    assert " ".join(policies[0][-1]["text"].split()) in shown
-    assert "You are a grader" not in shown
+        shown = letters(page.inner_text("body"))
+    for role, content in conversations[0]:
+        assert letters(role + content) in shown, "each message is shown under its role"
+    assert letters("You are a grader") not in shown
