@@ -43,11 +43,14 @@ def attribute_value(value: Any, encoder: Encoder | None = None) -> Any:
     return _attribute_text(value, encoder)
 
 
+_DEFAULT_STR: Any = object.__str__
+
+
 def id_value(value: Any) -> Any:
     """An id as its owner spells it. It is not masked: two ids must not become one."""
     if isinstance(value, bytes):
         value = value.decode(errors="backslashreplace")
-    has_own_spelling = type(value).__str__ is not object.__str__ and not arrays.is_array(value)
+    has_own_spelling = type(value).__str__ is not _DEFAULT_STR and not arrays.is_array(value)
     if isinstance(value, enum.Enum | int | float) or not has_own_spelling:
         return attribute_value(value)
     return clean_text(str(value)[:_ATTRIBUTE_LIMIT])

@@ -26,7 +26,7 @@ def _print_steps(title: str, steps: list[dict[str, Any]], by: str | None) -> Non
         for step in steps
         if step_key(step) in chosen
     ]
-    parts = list(dict.fromkeys(name for step in shown for name in step["reward_parts"]))
+    parts = list(dict.fromkeys(name for step in steps if step_key(step) in chosen for name in step["reward_parts"]))
     columns = {"experiment": "experiment_name"} if len({step["experiment_name"] for step in steps}) > 1 else {}
     columns |= {"trial": "trial", "step": "step"}
     columns |= {"set": "name"} if len({step.get("name") for step in steps}) > 1 else {}

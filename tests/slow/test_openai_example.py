@@ -88,6 +88,7 @@ def test_the_example_reads_as_the_policys_conversation_everywhere(work, relay, m
     conversations = [[*said(turns[-1]["body"]["messages"]), ("assistant", turns[-1]["text"])] for turns in policies]
     root_ids = [row[0] for row in work.sql("SELECT span_id FROM spans WHERE kind = 'rollout' ORDER BY start_ns")]
     assert len(root_ids) == 2
+    assert work.sql("SELECT turns FROM rollouts ORDER BY start_ns") == [(len(turns),) for turns in policies]
     for backend in ("mlflow", "weave"):
         spans, feedback = read_back(work, backend, PROJECT)
         assert [said(spans[root][3]["messages"]) for root in root_ids] == conversations

@@ -8,6 +8,7 @@ from otel_rollout._messages import message_text
 from otel_rollout.analysis._database import Database
 from otel_rollout.analysis._queries.rollouts import rollout_filter
 from otel_rollout.analysis._trace import Trace
+from otel_rollout.analysis._views import SERIES, SET_NAME, same
 
 
 def first_difference(one: Trace, other: Trace) -> dict[str, Any] | None:
@@ -28,14 +29,19 @@ def first_difference(one: Trace, other: Trace) -> dict[str, Any] | None:
     return None
 
 
+def _group_of(row: dict[str, Any]) -> tuple[Any, ...]:
+    return row["experiment_name"], row["trial"], row["group_id"], row["validate"] and row["name"]
+
+
 def group_in_step(run: Database, sample: str, step: int, validate: bool) -> list[dict[str, Any]]:
     """One prompt's rollouts in a step, each with its transcript and where that first differs from the first one's."""
     chosen = rollout_filter(step=step, sample_index=sample, validate=validate)
-    rows = run.query(f"FROM rollouts WHERE {chosen} ORDER BY trial, group_id, rollout_n, start_ns")
+    order = f"trial, {SET_NAME}, group_id, rollout_n, start_ns"
+    rows = run.query(f"FROM rollouts WHERE {chosen} AND NOT superseded ORDER BY {order}")
     traces = run.traces([row["trace_id"] for row in rows]) if rows else {}
     rows = [row for row in rows if row["trace_id"] in traces]  # the others are in a damaged file
     for row in rows:
-        first = next(other for other in rows if (other["trial"], other["group_id"]) == (row["trial"], row["group_id"]))
+        first = next(other for other in rows if _group_of(other) == _group_of(row))
         trace = traces[row["trace_id"]]
         row["first_difference"] = first_difference(traces[first["trace_id"]], trace)
         row["compared_with"] = None if first is row else first["rollout_n"]
@@ -47,7 +53,7 @@ def group_across_steps(run: Database, sample: str, validate: bool) -> list[dict[
     """One prompt's group in each step, with its rewards."""
     chosen = rollout_filter(sample_index=sample, validate=validate)
     return run.query(f"""
-        SELECT *, (SELECT list(reward ORDER BY rollout_n) FROM rollouts WHERE {chosen} AND rollouts.group_id =
-                   groups.group_id AND rollouts.step IS NOT DISTINCT FROM groups.step
-                   AND rollouts.trial IS NOT DISTINCT FROM groups.trial) AS rewards
-        FROM groups WHERE {chosen} ORDER BY trial, step""")
+        SELECT *, (SELECT list(reward ORDER BY rollout_n) FROM _current one WHERE {chosen}
+                   AND {same(f"{SERIES}, step, group_id, attempt", "one", "groups")}
+                   AND (NOT one.validate OR one.name = groups.name)) AS rewards
+        FROM groups WHERE {chosen} AND NOT superseded ORDER BY trial, step""")

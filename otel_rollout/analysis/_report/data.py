@@ -87,7 +87,7 @@ def _by_interest(rows: list[Row]) -> list[Row]:
 
 def _detail(run: Database, step: Row, budget: int) -> tuple[list[Row], int]:
     rows = run.query(
-        "FROM rollouts WHERE NOT validate AND experiment_name IS NOT DISTINCT FROM ? "
+        "FROM _current WHERE NOT validate AND experiment_name IS NOT DISTINCT FROM ? "
         "AND trial IS NOT DISTINCT FROM ? AND step IS NOT DISTINCT FROM ?",
         step_key(step),
     )
@@ -118,7 +118,8 @@ def _steps_by_interest(steps: list[Row]) -> Iterator[int]:
 def _heat_map(run: Database, steps: list[Row]) -> dict[str, Any]:
     """The prompts that come up most often, and of those the hardest."""
     cells = run.query(f"""
-        WITH seen AS (FROM groups WHERE NOT validate AND reward_mean IS NOT NULL AND sample_index IS NOT NULL),
+        WITH seen AS (
+            FROM groups WHERE NOT (validate OR superseded) AND reward_mean IS NOT NULL AND sample_index IS NOT NULL),
         top AS (SELECT sample_index, avg(reward_mean) AS overall FROM seen GROUP BY ALL
                 ORDER BY count(*) DESC, overall LIMIT {_HEAT_MAP_PROMPTS})
         SELECT experiment_name, trial, step, sample_index, avg(reward_mean) AS reward
