@@ -44,7 +44,12 @@ def own_provider(default_service_name: str, run_id: str | None, is_global: bool)
     if run_id:
         resource = resource.merge(Resource({keys.RUN_ID: run_id}))
     # The SDK's limits would evict identity and cut JSON mid-way. Payloads have their own limit.
-    limits = SpanLimits(max_span_attributes=1 << 20, max_span_attribute_length=SpanLimits.UNSET, max_events=1024)
+    limits = SpanLimits(
+        max_span_attributes=1 << 20,
+        max_attribute_length=SpanLimits.UNSET,
+        max_span_attribute_length=SpanLimits.UNSET,
+        max_events=1024,
+    )
     # Other libraries' spans should follow a remote parent's decision, as the SDK's default has them do.
     sampler = None if is_global or variable("OTEL_TRACES_SAMPLER") else ALWAYS_ON
     return _OwnProvider(
