@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from otel_rollout._base.backends import BACKENDS, backend_info
+from otel_rollout._base.backends import BACKENDS, backend_info, switched_off_by
 from otel_rollout._base.launch import Launch
 from otel_rollout._base.settings import variable
 from otel_rollout._base.stored import known_fields
@@ -31,6 +31,8 @@ def problem_with(name: str, address: Mapping[str, str] = os.environ) -> str | No
         installed = importlib.metadata.entry_points(group=ENTRY_POINT_GROUP).names
         if name not in installed:
             return f"unknown exporter {name!r}: use {', '.join(sorted({*BACKENDS, *NOT_SHIPPED, *installed}))}"
+    if key := switched_off_by(name):
+        return f"{key} is set, so nothing is sent to {name}"
     if backend_info(name).needs_package(address) and importlib.util.find_spec(name) is None:
         return f"the {name} exporter needs the {name} package: pip install {name}, or install the [{name}] extra"
     return None
@@ -47,11 +49,18 @@ class Destination:
     def from_environment(cls, name: str, launch: Launch, ratio: float = 1.0) -> "Destination":
         given = {key: variable(key) or launch.default_addresses.get(key) for key in address_variables(name)}
         address = backend_info(name).resolve_address({key: value for key, value in given.items() if value}, launch.cwd)
-        return cls(name, {key: without_url_credentials(value).rstrip("/") for key, value in address.items()}, ratio)
+        exact = backend_info(name).exact_variables
+        address = {key: value if key in exact else value.rstrip("/") for key, value in address.items()}
+        return cls(name, {key: without_url_credentials(value) for key, value in address.items()}, ratio)
 
     @property
     def key(self) -> str:
         return f"{self.name}-{hashlib.sha256(json.dumps(self.address, sort_keys=True).encode()).hexdigest()[:8]}"
+
+    def is_named_by(self, other: "Destination") -> bool:
+        """Also where `other` leaves out the project, which this one may have from a tracker's open run."""
+        unnamed = set(backend_info(self.name).tracker_variables) - set(other.address)
+        return other.address == {key: value for key, value in self.address.items() if key not in unnamed}
 
     def __str__(self) -> str:
         return f"{self.name} ({next(iter(self.address.values()))})" if self.address else self.name

@@ -1,10 +1,12 @@
 """Everything that an exporter may import from the core."""
 
 from otel_rollout._base import keys
+from otel_rollout._base.backends import switched_off_by
 from otel_rollout._base.fields import fields_of
 from otel_rollout._base.settings import variable
 from otel_rollout._export.backend import Backend
 from otel_rollout._export.errors import Refused, Rejected, TooLarge, Unavailable, describe
+from otel_rollout._export.length_limit import within_length_limit
 from otel_rollout._export.retry import cut_to_fit
 from otel_rollout._export.sdk_spans import to_readable
 from otel_rollout._journal.files import FileLock
@@ -29,7 +31,9 @@ __all__ = [
     "non_finite_name",
     "remember_credential",
     "storable",
+    "switched_off_by",
     "to_readable",
     "variable",
+    "within_length_limit",
     "without_url_credentials",
 ]

@@ -10,6 +10,7 @@ from otel_rollout._base import keys
 from otel_rollout._base.log import warn, warn_once
 from otel_rollout._base.settings import read_settings
 from otel_rollout._export.errors import Rejected, describe
+from otel_rollout._export.length_limit import within_length_limit
 from otel_rollout._export.retry import Outcome, deliver
 from otel_rollout._export.sdk_spans import to_readable, to_record
 from otel_rollout._journal.span_record import SpanRecord
@@ -62,7 +63,8 @@ class ThirdParty(Backend):
         self._exporter = exporter
 
     def send(self, spans: Sequence[SpanRecord]) -> Rejected:
-        if self._exporter.export([to_readable(span) for span in spans]) is SpanExportResult.FAILURE:
+        readable = [to_readable(span) for span in within_length_limit(spans, self.tell)]
+        if self._exporter.export(readable) is SpanExportResult.FAILURE:
             raise RuntimeError(f"{type(self._exporter).__name__} reported a failure; see shipper.log in the run")
         return Rejected()
 

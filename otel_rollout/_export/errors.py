@@ -4,13 +4,16 @@ import dataclasses
 
 from otel_rollout._payload.secrets import redact
 
+# The shipper of a finished job gives up after ten minutes without progress.
+_MAX_RETRY_AFTER_S = 480
+
 
 class Unavailable(Exception):
     """The backend or its set-up is at fault: keep the spans and try again."""
 
     def __init__(self, message: str, retry_after_s: float = 0) -> None:
         super().__init__(message)
-        self.retry_after_s = retry_after_s
+        self.retry_after_s = min(retry_after_s, _MAX_RETRY_AFTER_S)
 
 
 class Refused(Exception):

@@ -1,12 +1,12 @@
 """Between the SDK's spans and the journal's."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import Event, ReadableSpan
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
-from opentelemetry.trace import Link, SpanContext, SpanKind, Status, StatusCode, TraceFlags
+from opentelemetry.trace import Link, SpanContext, SpanKind, Status, StatusCode, TraceFlags, TraceState
 
 from otel_rollout._base import keys
 from otel_rollout._journal.span_record import SpanRecord, restore_numbers, storable
@@ -17,6 +17,12 @@ from otel_rollout._payload.walk import clean_text
 
 def span_context(trace_id: str, span_id: str) -> SpanContext:
     return SpanContext(int(trace_id, 16), int(span_id, 16), is_remote=True, trace_flags=TraceFlags(TraceFlags.SAMPLED))
+
+
+def _stored_context(trace_id: str, span_id: str, extras: Mapping[str, Any], is_remote: bool) -> SpanContext:
+    flags = TraceFlags(extras.get("flags", TraceFlags.SAMPLED))
+    state = TraceState.from_header([extras["trace_state"]]) if "trace_state" in extras else None
+    return SpanContext(int(trace_id, 16), int(span_id, 16), is_remote, flags, state)
 
 
 def hex_ids(context: SpanContext) -> tuple[str, str]:
@@ -40,7 +46,12 @@ def span_extras(span: ReadableSpan) -> dict[str, Any]:
 
 
 def plain_links(links: Iterable[Link]) -> list[dict[str, Any]]:
-    return [{"ids": hex_ids(link.context), "attributes": dict(link.attributes or {})} for link in links]
+    return [
+        {"ids": hex_ids(link.context), "attributes": dict(link.attributes or {})}
+        | context_extras(link.context)
+        | ({"remote": True} if link.context.is_remote else {})
+        for link in links
+    ]
 
 
 def plain_events(events: Iterable[Event]) -> list[dict[str, Any]]:
@@ -86,17 +97,22 @@ def to_readable(record: SpanRecord) -> ReadableSpan:
     for key, payload in ((keys.INPUT, record.input), (keys.OUTPUT, record.output)):
         if payload:
             attributes[key] = JsonText(payload, "utf-8")
+    extras = record.extras
+    parent = record.parent_id and _stored_context(record.trace_id, record.parent_id, extras, "remote_parent" in extras)
     return ReadableSpan(
         name=record.name,
-        context=span_context(record.trace_id, record.span_id),
-        parent=span_context(record.trace_id, record.parent_id) if record.parent_id else None,
+        context=_stored_context(record.trace_id, record.span_id, extras, is_remote=False),
+        parent=parent or None,
         resource=Resource(record.resource),
         attributes=attributes,
         events=[Event(event["name"], event["attributes"], event["time"]) for event in record.events],
-        links=[Link(span_context(*link["ids"]), link["attributes"]) for link in record.links],
+        links=[
+            Link(_stored_context(link["ids"][0], link["ids"][1], link, "remote" in link), link["attributes"])
+            for link in record.links
+        ],
         kind=SpanKind(record.span_kind),
         status=Status(StatusCode(record.status), record.message if record.failed else None),
         start_time=record.start_ns,
         end_time=record.end_ns,
-        instrumentation_scope=InstrumentationScope(record.library),
+        instrumentation_scope=InstrumentationScope(record.library, extras.get("library_version")),
     )

@@ -5,11 +5,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from otel_rollout._base.backends import backend_info, switched_off_by
+from otel_rollout._base.guard import guarded
 from otel_rollout._base.launch import COMMAND_DIGITS, Launch, RunRef, claim_launch, export_env, inherited_launch
 from otel_rollout._base.log import warn_once, warn_once_per_job
-from otel_rollout._base.settings import VARIABLES, Settings, as_variable
+from otel_rollout._base.settings import VARIABLES, Settings, as_variable, variable
 from otel_rollout._delivery.destinations import NOT_SHIPPED, Destination, address_variables, problem_with
 from otel_rollout._journal.layout import RunDir
+from otel_rollout._payload.secrets import without_url_credentials
 
 
 class RunPlan:
@@ -23,6 +26,7 @@ class RunPlan:
         self.has_unusable_exporter = False
         self._default_addresses = default_addresses
         self._added_addresses: dict[str, str] = {}
+        self._tracker_addresses: dict[str, str] = {}
         self._exporter_names: list[str] = []
         self._launch: Launch | None = None
         self.adjust(settings, arguments)
@@ -54,7 +58,9 @@ class RunPlan:
 
     def add_exporters(self, names: Sequence[str], default_addresses: Mapping[str, str]) -> None:
         for name in names:
-            if problem := problem_with(name):
+            if switched_off_by(name):
+                warn_once_per_job(f"{problem_with(name)}. The journal keeps all")
+            elif problem := problem_with(name):
                 self.has_unusable_exporter = True
                 warn_once_per_job(f"{VARIABLES['exporters']}: {problem}. The rest goes on, and the journal keeps all")
             elif name not in (*NOT_SHIPPED, *self._exporter_names):
@@ -62,9 +68,33 @@ class RunPlan:
                 own = address_variables(name)
                 self._added_addresses |= {key: value for key, value in default_addresses.items() if key in own}
 
-    def destinations(self) -> list[Destination]:
+    def suggest_address(self, address: Mapping[str, str]) -> None:
+        """Where a tracker's run is, if its client in this process cannot say. It counts until the first span."""
+        self._tracker_addresses |= address
+
+    def _beside_tracker_run(self, name: str) -> dict[str, str]:
+        """The user's own variables and project beat it."""
+        info, address = backend_info(name), dict(self._tracker_addresses)
+        with guarded:
+            address |= info.active_run_address()
+        is_named = self.settings.project_name or any(map(variable, info.project_variables))
+        usable = set(info.address_variables) - set(info.project_variables if is_named else ())
+        return {
+            key: value
+            for key, value in address.items()
+            if key in usable and value and not variable(key) and without_url_credentials(value) == value
+        }
+
+    def launch_with_addresses(self) -> Launch:
+        """With all the default addresses that are known by now."""
         launch = self.claim()
-        launch = replace(launch, default_addresses=launch.default_addresses | self._added_addresses)
+        addresses = launch.default_addresses | self._added_addresses
+        for name in self._exporter_names:
+            addresses |= self._beside_tracker_run(name)
+        return replace(launch, default_addresses=addresses)
+
+    def destinations(self) -> list[Destination]:
+        launch = self.launch_with_addresses()
         return [Destination.from_environment(name, launch, self.settings.export_ratio) for name in self._exporter_names]
 
     def find_run(self, target: RunRef) -> tuple[RunDir, str | None]:

@@ -26,6 +26,8 @@ def build_exporter(destination: Destination, project: str) -> Backend:
         if destination.name not in BACKENDS:
             (entry_point, *_) = importlib.metadata.entry_points(group=ENTRY_POINT_GROUP, name=destination.name)
             return ThirdParty(entry_point.load()())
+        for key, value in BACKENDS[destination.name].shipper_variables.items():
+            os.environ.setdefault(key, value)
         backend: Backend = pkgutil.resolve_name(BACKENDS[destination.name].exporter)()
     backend.project = project
     return backend

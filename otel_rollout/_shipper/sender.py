@@ -186,8 +186,7 @@ class Sender:
             except DamagedSegment:
                 self._give_up(segment)
                 continue
-            if outcome.error and not (outcome.accepted or outcome.rejected):
-                raise outcome.error
+            _raise_if_down(outcome)
         return True
 
     def _retry(self, segment: Segment) -> Outcome:

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import random
 import threading
 import time
 from collections import deque
@@ -20,6 +21,7 @@ _MAX_BACKOFF_S = 5
 _MAX_QUIET_S = 3600
 _LAG_WINDOW_S = 60
 _LAG_WINDOWS = 5
+_jitter = random.SystemRandom()
 
 
 class LagDetector:
@@ -69,8 +71,13 @@ class Outages:
 
 def _backoff_s(failing_for_s: float, error: BaseException) -> float:
     """Quick at first, since a process that is exiting waits only a few seconds for a passing error."""
-    asked = error.retry_after_s if isinstance(error, Unavailable) else 0
-    return max(min(max(failing_for_s / 3, _MIN_BACKOFF_S), _MAX_BACKOFF_S), asked)
+    own_s = min(max(failing_for_s / 3, _MIN_BACKOFF_S), _MAX_BACKOFF_S)
+    # Jitter keeps many hosts from coming back at once. It never shortens a wait that the backend asked for.
+    return max(own_s * _jitter.uniform(0.8, 1.2), _asked_s(error) * _jitter.uniform(1, 1.2))
+
+
+def _asked_s(error: BaseException) -> float:
+    return error.retry_after_s if isinstance(error, Unavailable) else 0
 
 
 class SenderThread(threading.Thread):
@@ -147,6 +154,8 @@ class SenderThread(threading.Thread):
                 self.sender.send_postponed()
                 self._retries_failing_since = None
             except Exception as error:
+                if _asked_s(error):  # the pause is for new spans too
+                    raise
                 since = self._retries_failing_since = self._retries_failing_since or time.monotonic()
                 self._retry_at = time.monotonic() + _backoff_s(time.monotonic() - since, error)
                 self._outages.tell(error, is_retry=True)

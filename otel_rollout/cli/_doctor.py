@@ -13,6 +13,7 @@ from typing import Any
 
 import click
 
+from otel_rollout._base import keys
 from otel_rollout._base.launch import Launch, new_launch
 from otel_rollout._base.settings import (
     SWITCH_VARIABLES,
@@ -108,12 +109,12 @@ def _local_checks(settings: Settings, launch: Launch) -> Iterator[Row]:
     )
 
 
-def _backend_check(name: str, launch: Launch, send: bool) -> Row:
+def _backend_check(name: str, launch: Launch, project: str, send: bool) -> Row:
     if problem := problem_with(name):
         return _check(name, False, problem)
     destination = Destination.from_environment(name, launch)
     try:
-        backend = build_exporter(destination, "otel_rollout")
+        backend = build_exporter(destination, project)
         backend.check()
     except Exception as error:
         return _check(str(destination), False, describe(error))
@@ -137,9 +138,11 @@ def doctor(as_json: bool, send: bool) -> None:
     launch = new_launch(settings)
     found = {"settings": list(_settings(settings, launch, complaints)), "integrations": list(_integrations())}
     checks = [*(_check("setting", False, complaint) for complaint in complaints), *_local_checks(settings, launch)]
+    project = settings.project_name or keys.LIBRARY
     with ThreadPoolExecutor() as pool:
         checks += pool.map(
-            lambda name: _backend_check(name, launch, send), [n for n in settings.exporters if n not in NOT_SHIPPED]
+            lambda name: _backend_check(name, launch, project, send),
+            [n for n in settings.exporters if n not in NOT_SHIPPED],
         )
     found["checks"] = checks
     if as_json:

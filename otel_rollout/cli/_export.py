@@ -65,6 +65,7 @@ def _targets(run_dir: RunDir, names: tuple[str, ...]) -> list[_Target]:
         wanted = Destination.from_environment(name, new_launch(settings), settings.export_ratio)
         earlier = [_Target(*each) for each in recorded if each[0].name == name]
         same = [each for each in earlier if each.destination.key == wanted.key]
+        same = same or [each for each in earlier if each.destination.is_named_by(wanted)]
         if same or any(map(variable, address_variables(name))):
             for other in {str(each.destination) for each in earlier if each not in same} if same and not names else ():
                 click.echo(f"Some launches sent to {other}. To send theirs, set its variables instead.", err=True)

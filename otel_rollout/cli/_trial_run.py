@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
+from otel_rollout._base.backends import BACKENDS
 from otel_rollout._base.settings import VARIABLES
 
 SPAN_NAME = "otel-rollout doctor"
@@ -68,8 +69,9 @@ def _record_one_span(folder: Path, environment: Mapping[str, str], timeout_s: fl
 
 def deliver_locally(folder: Path) -> str | None:
     """To a receiver of our own, so that the user's backends get nothing."""
+    otlp_variables = BACKENDS["otlp"].variable_prefixes
     with _local_receiver() as (url, bodies):
-        environment = {name: value for name, value in os.environ.items() if not name.startswith("OTEL_EXPORTER_")}
+        environment = {name: value for name, value in os.environ.items() if not name.startswith(otlp_variables)}
         environment |= {VARIABLES["exporters"]: "otlp", "OTEL_EXPORTER_OTLP_ENDPOINT": url, "no_proxy": "127.0.0.1"}
         failure = _record_one_span(folder, environment, _TIMEOUT_S / 3)
     return failure or (None if any(SPAN_NAME.encode() in body for body in bodies) else "no span was recorded")

@@ -4,6 +4,7 @@ import inspect
 from typing import Any
 
 from otel_rollout._base.guard import guarded
+from otel_rollout._base.log import warn_once
 from otel_rollout._tracing.propagation import trace_headers
 from otel_rollout.integrations import Hook, Integration
 
@@ -15,6 +16,12 @@ def _generate(original: Any) -> Any:
         with guarded:
             # Only to an engine that traces: some versions fail a request whose headers they cannot use.
             traces = getattr(getattr(self, "observability_config", None), "otlp_traces_endpoint", None)
+            if traces and not getattr(self, "log_stats", True):
+                warn_once(
+                    "vllm stats",
+                    "vLLM fails on its first finished request if it traces with disable_log_stats set: "
+                    "set that to False, or unset otlp_traces_endpoint",
+                )
             given = len(args) >= parameters.index("trace_headers") or kwargs.get("trace_headers")
             if traces and not given and (headers := trace_headers()):
                 kwargs["trace_headers"] = headers

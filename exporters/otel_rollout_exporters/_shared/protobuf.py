@@ -1,5 +1,6 @@
 """Journal spans as OTLP requests of bounded size.
 
+The stock encoder is several times slower (benchmarks/exporters.py) and cannot split by size.
 Serialised messages of one type merge when they are joined, so an attribute that many spans share is serialised once.
 """
 
@@ -16,6 +17,9 @@ from otel_rollout_exporters._shared.http import in_batches
 
 # gRPC receivers refuse 4 MiB by default; the rest is room for the resource and the framing.
 MAX_REQUEST_BYTES = (4 << 20) - (128 << 10)
+# One resource with no span.
+EMPTY_REQUEST = b"\x0a\x00"
+_SAMPLED, _REMOTE_IS_KNOWN, _IS_REMOTE = 0x1, 0x100, 0x200
 _SPAN_ATTRIBUTES_FIELD = 9
 _SCALARS = (str, int, bool)
 
@@ -67,11 +71,21 @@ def _payload_opening(key: bytes, length: int) -> bytes:
     return _prefix(_SPAN_ATTRIBUTES_FIELD, len(pair) + length) + pair
 
 
+def _flags(extras: Mapping[str, Any], is_remote: bool) -> int:
+    return int(extras.get("flags", _SAMPLED)) & 0xFF | _REMOTE_IS_KNOWN | (_IS_REMOTE if is_remote else 0)
+
+
+def _scope(span: SpanRecord) -> tuple[str, str]:
+    return span.library, span.extras.get("library_version", "")
+
+
 def encode_span(span: SpanRecord) -> bytes:
     message = Span(
         trace_id=bytes.fromhex(span.trace_id),
         span_id=bytes.fromhex(span.span_id),
         parent_span_id=bytes.fromhex(span.parent_id or ""),
+        trace_state=span.extras.get("trace_state"),
+        flags=_flags(span.extras, "remote_parent" in span.extras),
         name=span.name,
         kind=span.span_kind + 1,  # type: ignore[arg-type]
         start_time_unix_nano=span.start_ns,
@@ -85,7 +99,13 @@ def encode_span(span: SpanRecord) -> bytes:
         )
     for link in span.links:
         trace_id, span_id = map(bytes.fromhex, link["ids"])
-        message.links.add(trace_id=trace_id, span_id=span_id, attributes=_key_values(link["attributes"]))
+        message.links.add(
+            trace_id=trace_id,
+            span_id=span_id,
+            trace_state=link.get("trace_state"),
+            flags=_flags(link, "remote" in link),
+            attributes=_key_values(link["attributes"]),
+        )
     parts = [message.SerializeToString()]
     for key, value in span.attributes.items():
         shareable = type(value) in _SCALARS and (type(value) is not str or len(value) < 200)
@@ -97,14 +117,14 @@ def encode_span(span: SpanRecord) -> bytes:
 
 
 def _request(encoded: list[tuple[SpanRecord, bytes]]) -> bytes:
-    groups: list[tuple[dict[str, Any], str, list[bytes]]] = []
+    groups: list[tuple[dict[str, Any], tuple[str, str], list[bytes]]] = []
     for span, data in encoded:
-        if not groups or groups[-1][1] != span.library or groups[-1][0] != span.resource:
-            groups.append((span.resource, span.library, []))
+        if not groups or groups[-1][1] != _scope(span) or groups[-1][0] != span.resource:
+            groups.append((span.resource, _scope(span), []))
         groups[-1][2].extend((_prefix(2, len(data)), data))
     parts = []
-    for resource, library, spans in groups:
-        scope_spans = [*_nested(1, [InstrumentationScope(name=library).SerializeToString()]), *spans]
+    for resource, (library, version), spans in groups:
+        scope_spans = [*_nested(1, [InstrumentationScope(name=library, version=version).SerializeToString()]), *spans]
         resource_data = Resource(attributes=_key_values(resource)).SerializeToString()
         parts += _nested(1, [*_nested(1, [resource_data]), *_nested(2, scope_spans)])
     return b"".join(parts)
@@ -113,7 +133,7 @@ def _request(encoded: list[tuple[SpanRecord, bytes]]) -> bytes:
 def encode_requests(spans: Sequence[SpanRecord], max_span_bytes: int = MAX_REQUEST_BYTES) -> Iterator[bytes]:
     """A span past `max_span_bytes` is cut for this backend alone."""
     encoded = []
-    for span in sorted(spans, key=lambda span: span.library):
+    for span in sorted(spans, key=_scope):
         data = encode_span(span)
         encoded.append((span, data if len(data) <= max_span_bytes else encode_span(cut_to_fit(span, max_span_bytes))))
     for batch in in_batches(encoded, lambda item: len(item[1]) + 8, MAX_REQUEST_BYTES):

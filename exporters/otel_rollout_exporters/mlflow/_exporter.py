@@ -1,7 +1,9 @@
-"""One translation, and two ways to get it into MLflow."""
+"""One translation, and several ways to get it into MLflow."""
 
+import contextlib
+import functools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from otel_rollout._export import Backend, Refused, Rejected, SpanRecord, Unavailable, describe, keys, variable
 from otel_rollout_exporters._shared.feedback import feedback_in
@@ -9,6 +11,16 @@ from otel_rollout_exporters.mlflow._store import Store, assessment_id
 from otel_rollout_exporters.mlflow._translate import translate
 
 _TRACES_PER_CALL = 100
+_EXPERIMENT_HINT = "MLFLOW_EXPERIMENT_NAME"
+
+
+@contextlib.contextmanager
+def _blaming_the_experiment() -> Iterator[None]:
+    """No span is at fault where the request held none."""
+    try:
+        yield
+    except Refused as error:
+        raise Unavailable(f"cannot open the experiment ({error}); check {_EXPERIMENT_HINT} and _ID") from None
 
 
 class MlflowSpanExporter(Backend):
@@ -22,35 +34,32 @@ class MlflowSpanExporter(Backend):
         self._uri = (tracking_uri or variable("MLFLOW_TRACKING_URI") or "sqlite:///mlflow.db").rstrip("/")
         self._experiment_name = experiment_name or variable("MLFLOW_EXPERIMENT_NAME")
         self._experiment_id = "" if self._experiment_name else variable("MLFLOW_EXPERIMENT_ID")
-        self._opened: Store | None = None
 
-    @property
+    @functools.cached_property
     def _store(self) -> Store:
-        if self._opened is None:
-            from otel_rollout_exporters.mlflow._database import Database
-            from otel_rollout_exporters.mlflow._server import Server
+        from otel_rollout_exporters.mlflow._connect import open_store
 
-            self._opened = Server(self._uri) if self._uri.lower().startswith("http") else Database(self._uri)
-        return self._opened
+        return open_store(self._uri)
 
     def check(self) -> None:
-        if self._experiment_id:
-            self._store.check_experiment(self._experiment_id)
-        else:
-            self._store.check_access()
+        name = self._experiment_name or self.project or keys.LIBRARY
+        if self._uri.startswith("databricks") and not (self._experiment_id or name.startswith("/")):
+            raise Unavailable(f"Databricks names experiments by path: set {_EXPERIMENT_HINT}, such as /Shared/{name}")
+        with _blaming_the_experiment():
+            if experiment_id := self._experiment_id or self._store.find_experiment(name):
+                self._store.check_experiment(experiment_id)
+            self._store.check_takes_spans(experiment_id)
 
     def send(self, spans: Sequence[SpanRecord]) -> Rejected:
-        try:
+        with _blaming_the_experiment():
             if not self._experiment_id:
                 name = self._experiment_name or self.project_for(spans[0])
                 self._experiment_id = self._store.find_or_create_experiment(name)
             # Every time: MLflow takes spans for a deleted experiment, where nobody would see them.
-            self.check()
-        except Refused as error:
-            raise Unavailable(f"cannot open the experiment: {error}") from None
-        self.link_template = (
-            f"{self._store.ui_url}/#/experiments/{self._experiment_id}/traces?selectedEvaluationId=tr-{{trace_id}}"
-        )
+            self._store.check_experiment(self._experiment_id)
+        if ui_url := self._store.ui_url:
+            page = f"{ui_url}/#/experiments/{self._experiment_id}/traces"
+            self.link_template = page + "?selectedEvaluationId=tr-{trace_id}"
         self._store.log_spans(self._experiment_id, [translate(span) for span in spans])
         self._put_feedback(spans)
         self._link_to_runs(spans)

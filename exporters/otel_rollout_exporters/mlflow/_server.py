@@ -1,76 +1,115 @@
-"""An MLflow tracking server, over its OTLP and REST routes. It needs no mlflow package."""
+"""An MLflow tracking server, over its OTLP and REST routes."""
 
-import base64
-import configparser
+import re
 import time
 from collections.abc import Sequence
-from pathlib import Path
+from typing import Any
 
-from otel_rollout._export import MASK, SpanRecord, variable, without_url_credentials
+import requests
+
+from otel_rollout._export import MASK, SpanRecord, Unavailable, without_url_credentials
 from otel_rollout_exporters._shared.feedback import Feedback
 from otel_rollout_exporters._shared.http import Http
-from otel_rollout_exporters._shared.protobuf import encode_requests
+from otel_rollout_exporters._shared.protobuf import EMPTY_REQUEST, encode_requests
 from otel_rollout_exporters.mlflow._store import SOURCE, STAMP, assessment_id, require_active
+from otel_rollout_exporters.mlflow._translate import ARTIFACT_LOCATION, TRACE_NAME, previews_of, tags_of
 
 _EXPERIMENTS = "/api/2.0/mlflow/experiments"
 _TRACES = "/api/3.0/mlflow/traces"
 _MAX_SPAN_BYTES = 64 << 20
-
-
-def _authorization() -> str | None:
-    saved = configparser.ConfigParser(interpolation=None)
-    saved.read(Path.home() / ".mlflow" / "credentials")
-    username, password = (
-        variable(name) or saved.get("mlflow", name, fallback="")
-        for name in ("MLFLOW_TRACKING_USERNAME", "MLFLOW_TRACKING_PASSWORD")
-    )
-    if username and password:
-        return "Basic " + base64.b64encode(f"{username}:{password}".encode()).decode()
-    return f"Bearer {token}" if (token := variable("MLFLOW_TRACKING_TOKEN")) else None
+# The first server versions that can do each thing.
+_TAKES_OTLP = (3, 4)
+_READS_INFOS_IN_BATCHES = (3, 11)
+_MAKES_TAGS_FROM_SPANS = (3, 13)
+_NO_SUCH_EXPERIMENT = str(2**31 - 1)
 
 
 class Server:
-    def __init__(self, uri: str) -> None:
-        self.ui_url = without_url_credentials(uri).replace(f"{MASK}@", "")
-        self._http = http = Http(
-            uri,
-            float(variable("MLFLOW_HTTP_REQUEST_TIMEOUT") or 120),
-            "MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD or MLFLOW_TRACKING_TOKEN, "
-            "and the server's --allowed-hosts",
-            "MLFLOW_TRACKING_URI",
-        )
-        headers = {"Authorization": _authorization(), "X-MLFLOW-WORKSPACE": variable("MLFLOW_WORKSPACE")}
-        http.session.headers.update({name: value for name, value in headers.items() if value})
-        http.session.cert = variable("MLFLOW_TRACKING_CLIENT_CERT_PATH") or None
-        insecure = variable("MLFLOW_TRACKING_INSECURE_TLS").lower() in ("true", "1")
-        http.verify = variable("MLFLOW_TRACKING_SERVER_CERT_PATH") or not insecure
+    def __init__(self, http: Http) -> None:
+        self.ui_url: str | None = without_url_credentials(http.base_url).replace(f"{MASK}@", "")
+        self._http = http
+        answer = http.call("GET", "/version", allow=[403, 404])
+        found = re.fullmatch(r"(\d+)\.(\d+)\S*", answer.text.strip())
+        self.version_text = found[0] if found else "of unknown version"
+        # A gateway may pass on only the API's routes. What the oldest of these servers needs works with all.
+        self.version = (int(found[1]), int(found[2])) if found else (3, 6)
+        if self.version < _TAKES_OTLP:
+            raise Unavailable(
+                f"the server runs MLflow {self.version_text}, which cannot take traces over OTLP: "
+                "upgrade it to 3.4 or later with `pip install -U mlflow`"
+            )
+
+    def find_experiment(self, name: str) -> str | None:
+        found = self._http.call("GET", f"{_EXPERIMENTS}/get-by-name", allow=[404], params={"experiment_name": name})
+        if found.status_code == 404 and "RESOURCE_DOES_NOT_EXIST" not in found.text:
+            raise self._http.failure(found)
+        return str(found.json()["experiment"]["experiment_id"]) if found.ok else None
 
     def find_or_create_experiment(self, name: str) -> str:
-        query = {"experiment_name": name}
-        found = self._http.call("GET", f"{_EXPERIMENTS}/get-by-name", allow=[404], params=query)
-        if found.status_code == 404:
-            # 400 means that another host created it first.
-            self._http.call("POST", f"{_EXPERIMENTS}/create", allow=[400], json={"name": name})
-            found = self._http.call("GET", f"{_EXPERIMENTS}/get-by-name", params=query)
-        return str(found.json()["experiment"]["experiment_id"])
+        if experiment_id := self.find_experiment(name):
+            return experiment_id
+        # 400 may mean that another host created it first.
+        created = self._http.call("POST", f"{_EXPERIMENTS}/create", allow=[400], json={"name": name})
+        if experiment_id := self.find_experiment(name):
+            return experiment_id
+        raise self._http.failure(created)
 
     def check_experiment(self, experiment_id: str) -> None:
-        found = self._http.call("GET", f"{_EXPERIMENTS}/get", params={"experiment_id": experiment_id}).json()
-        require_active(found["experiment"]["name"], found["experiment"]["lifecycle_stage"])
+        found = self._http.call("GET", f"{_EXPERIMENTS}/get", allow=[404], params={"experiment_id": experiment_id})
+        if not found.ok:
+            raise Unavailable(f"there is no MLflow experiment with the id {experiment_id}; check MLFLOW_EXPERIMENT_ID")
+        require_active(found.json()["experiment"]["name"], found.json()["experiment"]["lifecycle_stage"])
 
-    def check_access(self) -> None:
-        self._http.call("POST", f"{_EXPERIMENTS}/search", json={"max_results": 1}).json()
+    def check_takes_spans(self, experiment_id: str | None) -> None:
+        # Only a request with a span reaches the store. This one cannot be kept, and is expected to fail.
+        probe = SpanRecord("0" * 31 + "1", "0" * 15 + "1", None, "probe", 1, 1, {}, {})
+        self._post_spans(_NO_SUCH_EXPERIMENT, next(encode_requests([probe])))
+        if experiment_id and not (answer := self._post_spans(experiment_id, EMPTY_REQUEST)).ok:
+            raise self._http.failure(answer)
+
+    def _post_spans(self, experiment_id: str, body: bytes) -> requests.Response:
+        """Raises if the server takes no spans at all. Other failures are the caller's to judge."""
+        headers = {"Content-Type": "application/x-protobuf", "x-mlflow-experiment-id": experiment_id}
+        answer = self._http.call("POST", "/v1/traces", allow=range(400, 502), data=body, headers=headers)
+        if answer.status_code == 405 or (answer.status_code == 404 and "error_code" not in answer.text):
+            raise Unavailable(
+                "the server has no /v1/traces, as under gunicorn or waitress or behind a proxy that hides it: "
+                "start `mlflow server` without --gunicorn-opts and --waitress-opts"
+            )
+        if answer.status_code == 501:
+            raise Unavailable(
+                "the server's store cannot take traces: start it with a SQL store, such as "
+                "--backend-store-uri sqlite:///mlflow.db"
+            )
+        return answer
 
     def log_spans(self, experiment_id: str, spans: Sequence[SpanRecord]) -> None:
-        headers = {"Content-Type": "application/x-protobuf", "x-mlflow-experiment-id": experiment_id}
         for body in encode_requests(spans, _MAX_SPAN_BYTES):
-            self._http.call("POST", "/v1/traces", data=body, headers=headers)
+            if not (answer := self._post_spans(experiment_id, body)).ok:
+                raise self._http.failure(answer)
+        if self.version < _MAKES_TAGS_FROM_SPANS:
+            for root in (span for span in spans if span.parent_id is None):
+                self._add_tags(root)
+
+    def _add_tags(self, root: SpanRecord) -> None:
+        """The request replaces the trace's record, so it repeats all that the server has there."""
+        (info,) = self._trace_infos([f"tr-{root.trace_id}"])
+        if TRACE_NAME not in (tags := info.get("tags", {})):
+            tags.pop(ARTIFACT_LOCATION, None)
+            info["tags"] = tags | tags_of(root)
+            info["request_preview"], info["response_preview"] = previews_of(root)
+            self._http.call("POST", _TRACES, json={"trace": {"trace_info": info}})
+
+    def _trace_infos(self, trace_ids: list[str]) -> list[dict[str, Any]]:
+        if self.version < _READS_INFOS_IN_BATCHES or len(trace_ids) == 1:
+            return [self._http.call("GET", f"{_TRACES}/{each}").json()["trace"]["trace_info"] for each in trace_ids]
+        answer = self._http.call("POST", f"{_TRACES}/batchGetInfos", json={"trace_ids": trace_ids})
+        return list(answer.json().get("trace_infos", []))
 
     def stored_stamps(self, trace_ids: list[str]) -> dict[str, int]:
-        infos = self._http.call("POST", f"{_TRACES}/batchGetInfos", json={"trace_ids": trace_ids}).json()
         return {
             assessment["assessment_id"]: int(assessment.get("metadata", {}).get(STAMP, 0))
-            for info in infos.get("trace_infos", [])
+            for info in self._trace_infos(trace_ids)
             for assessment in info.get("assessments", [])
         }
 

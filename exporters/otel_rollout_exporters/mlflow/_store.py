@@ -24,14 +24,16 @@ def require_active(name: str, lifecycle_stage: str) -> None:
 
 
 class Store(Protocol):
-    ui_url: str
+    ui_url: str | None
+
+    def find_experiment(self, name: str) -> str | None: ...
 
     def find_or_create_experiment(self, name: str) -> str: ...
 
     def check_experiment(self, experiment_id: str) -> None: ...
 
-    def check_access(self) -> None:
-        """Raise unless the store answers. It creates nothing."""
+    def check_takes_spans(self, experiment_id: str | None) -> None:
+        """Raise if spans would not get in. It creates nothing."""
 
     def log_spans(self, experiment_id: str, spans: Sequence[SpanRecord]) -> None:
         """Takes spans that have been translated."""

@@ -8,6 +8,7 @@ from typing import Any
 import orjson
 
 from otel_rollout._export import SpanRecord, cut_to_fit, keys, storable
+from otel_rollout_exporters.weave._chat import as_chat_call
 
 # The server replaces values in a row past 3.5 MiB, which it measures with spaces and escapes added.
 _MAX_CALL_BYTES = 2_400_000
@@ -62,15 +63,26 @@ def _exception(span: SpanRecord) -> str | None:
     return orjson.dumps({"type": kind, "message": span.message.removeprefix(f"{kind}: ") or kind}).decode()
 
 
+def wandb_run_in(project_id: str, span: SpanRecord) -> str | None:
+    """Weave links a call only to a run of its own project. An offline run may not know its entity."""
+    project, _, run_id = str(span.attributes.get(keys.WANDB_RUN, "")).rpartition("/")
+    return f"{project_id}/{run_id}" if project in (project_id, "/" + project_id.partition("/")[2]) else None
+
+
 def call_json(span: SpanRecord, project_id: str, op_ref: str) -> bytes:
-    data = _call_json(span, project_id, op_ref)
-    return data if len(data) <= _MAX_CALL_BYTES else _call_json(cut_to_fit(span, _MAX_CALL_BYTES), project_id, op_ref)
+    data, limit = _call_json(span, project_id, op_ref), _MAX_CALL_BYTES
+    while len(data) > _MAX_CALL_BYTES:  # a conversation is there twice
+        data, limit = _call_json(cut_to_fit(span, limit), project_id, op_ref), limit // 2
+    return data
 
 
 def _call_json(span: SpanRecord, project_id: str, op_ref: str) -> bytes:
     attributes = span.resource | span.attributes
     inputs = _payload(span.input, attributes, keys.INPUT) or b"{}"
     output = _payload(span.output, attributes, keys.OUTPUT) or _payload(b"", attributes, keys.METRICS) or b"null"
+    inputs = inputs if inputs.startswith(b"{") else b'{"input":' + inputs + b"}"
+    if span.kind == "rollout" and b'"messages"' in output:
+        inputs, output = as_chat_call(inputs, output)
     extras = {name: value for name, value in (("events", span.events), ("links", span.links)) if value}
     summary = {}
     if keys.OUTPUT_TOKENS in attributes:
@@ -81,7 +93,7 @@ def _call_json(span: SpanRecord, project_id: str, op_ref: str) -> bytes:
         model = str(attributes.get("gen_ai.request.model", "policy"))
         summary["usage"] = {model: {**used, "total_tokens": sum(used.values()), "requests": 1}}
     exception = _exception(span)
-    call = {
+    call: dict[str, Any] = {
         "project_id": project_id,
         "id": span.span_id,
         "trace_id": span.trace_id,
@@ -91,9 +103,12 @@ def _call_json(span: SpanRecord, project_id: str, op_ref: str) -> bytes:
         "started_at": _time(span.start_ns),
         "ended_at": _time(span.end_ns or span.start_ns),
         "attributes": _fragment(_nested(attributes | {f"otel.{name}": value for name, value in extras.items()})),
-        "inputs": _fragment(inputs if inputs.startswith(b"{") else b'{"input":' + inputs + b"}"),
+        "inputs": _fragment(inputs),
         "output": _fragment(output),
         "exception": exception and _fragment(exception),
         "summary": summary,
     }
+    if run_id := wandb_run_in(project_id, span):
+        step = str(span.attributes.get(keys.WANDB_STEP, ""))
+        call |= {"wb_run_id": run_id, "wb_run_step": int(step) if step.isdecimal() else None}
     return orjson.dumps(call)

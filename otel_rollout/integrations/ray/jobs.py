@@ -62,7 +62,8 @@ def _init(original: Any) -> Any:
                 variables, held_back = _settings_for_workers()
                 # The directory travels with the launcher's details, where a node's own setting beats it.
                 variables.pop(VARIABLES["directory"], None)
-                variables |= {name: os.environ[name] for name in (LAUNCHER_VARIABLE, LAUNCH_ID_VARIABLE)}
+                launch = session.plan.launch_with_addresses().variables()
+                variables |= {name: launch[name] for name in (LAUNCHER_VARIABLE, LAUNCH_ID_VARIABLE)}
                 # Ray refuses a variable that `ray job submit` has set too.
                 job = json.loads(variable("RAY_JOB_CONFIG_JSON_ENV_VAR") or "{}")
                 for name in (job.get("runtime_env") or {}).get("env_vars") or ():

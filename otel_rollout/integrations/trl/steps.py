@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from otel_rollout._base.backends import MLFLOW_EXPERIMENT_ID
 from otel_rollout._base.guard import guarded
 from otel_rollout._hooks.observers import Steps
 from otel_rollout._runtime import lifecycle
@@ -53,6 +54,9 @@ def _end_step(error: BaseException | None) -> None:
 def _on_trainer(result: None, trainer: Any, *args: Any, **kwargs: Any) -> None:
     if session := lifecycle.session():
         session.suggest_names(getattr(trainer.args, "project", None), trainer.args.run_name)
+        if "mlflow" in (trainer.args.report_to or ()):
+            # Only rank 0 will have the run open. Unless the user chose an experiment, it is in MLflow's default one.
+            session.plan.suggest_address({MLFLOW_EXPERIMENT_ID: "0"})
         trainer.add_callback(_callback())
 
 

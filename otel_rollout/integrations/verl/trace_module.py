@@ -12,7 +12,7 @@ from otel_rollout._tracing.ops import traced
 from otel_rollout._tracing.rollouts import OpenRollout, rollout_trace_attr
 from otel_rollout._tracing.sample_limit import limit_samples
 from otel_rollout._tracing.verl_config import verl_default_addresses
-from otel_rollout.integrations import Hook
+from otel_rollout.integrations import Hook, after
 
 _MODULE = "verl.utils.rollout_trace"
 _SERVED_BACKENDS = ("mlflow", "weave")
@@ -23,6 +23,12 @@ def adopt_config(project_name: Any, experiment_name: Any, backend: Any) -> None:
         session.suggest_names(project_name, experiment_name)
         if backend in _SERVED_BACKENDS:
             session.add_exporters([backend], verl_default_addresses())
+
+
+def _on_loggers_open(result: None, tracking: Any, *args: Any, **kwargs: Any) -> None:
+    # Only this process sees the loggers' runs, and a worker's span may be the first, so the addresses are settled now.
+    if {"mlflow", "wandb"} & set(getattr(tracking, "logger", ())) and (session := lifecycle.session()):
+        session.writer().open()
 
 
 def _trace_config(original: Any) -> Any:
@@ -78,6 +84,7 @@ def _trace_attr(original: Any) -> Any:
 
 
 HOOKS = [
+    Hook("verl.utils.tracking", "Tracking.__init__", after(_on_loggers_open), "traces beside the loggers' runs"),
     Hook(
         _MODULE,
         "RolloutTraceConfig.init",

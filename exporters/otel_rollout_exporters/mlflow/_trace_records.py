@@ -1,0 +1,85 @@
+"""Stores that do not make a whole trace from spans: Databricks, plug-ins' stores, and servers 3.4 and 3.5.
+
+As MLflow's own client does, it writes each trace's record, and puts the spans in a file unless the store kept them.
+"""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from otel_rollout._export import SpanRecord
+from otel_rollout_exporters.mlflow._client_store import ClientStore, mlflow_span, sorted_errors
+from otel_rollout_exporters.mlflow._translate import ARTIFACT_LOCATION, TRACE_NAME, previews_of, tags_of
+
+
+class TraceRecords(ClientStore):
+    def __init__(self, uri: str, sends_spans: bool, ui_url: str | None = None) -> None:
+        super().__init__(uri, ui_url)
+        self._sends_spans = sends_spans
+
+    @sorted_errors()
+    def log_spans(self, experiment_id: str, spans: Sequence[SpanRecord]) -> None:
+        by_trace = defaultdict(list)
+        for span in spans:
+            by_trace[f"tr-{span.trace_id}"].append(span)
+        for trace_id, its_spans in by_trace.items():
+            if self._sends_spans:
+                self._offer_spans(experiment_id, its_spans)
+            info = self._write_record(experiment_id, trace_id, its_spans)
+            if info.tags.get("mlflow.trace.spansLocation") != "TRACKING_STORE":
+                self._add_to_file(info, its_spans)
+
+    def _offer_spans(self, experiment_id: str, spans: list[SpanRecord]) -> None:
+        from mlflow.exceptions import MlflowException
+
+        try:
+            self._store.log_spans(experiment_id, [mlflow_span(span) for span in spans])
+        except NotImplementedError:
+            self._sends_spans = False
+        except MlflowException as error:
+            if error.error_code not in ("NOT_IMPLEMENTED", "ENDPOINT_NOT_FOUND") and "not supported" not in str(error):
+                raise
+            self._sends_spans = False
+
+    def _trace_infos(self, trace_ids: list[str]) -> list[Any]:
+        from mlflow.exceptions import MlflowException
+
+        found = []
+        for trace_id in trace_ids:
+            try:
+                found.append(self._store.get_trace_info(trace_id))
+            except MlflowException as error:
+                if error.error_code not in ("RESOURCE_DOES_NOT_EXIST", "NOT_FOUND"):
+                    raise
+        return found
+
+    def _write_record(self, experiment_id: str, trace_id: str, spans: list[SpanRecord]) -> Any:
+        from mlflow.entities import TraceInfo, TraceLocation, TraceState
+
+        info = next(iter(self._trace_infos([trace_id])), None)
+        root = next((span for span in spans if span.parent_id is None), None)
+        if info and (root is None or TRACE_NAME in info.tags):
+            return info
+        if info is None:
+            location = TraceLocation.from_experiment_id(experiment_id)
+            info = TraceInfo(trace_id, location, spans[0].start_ns // 10**6, TraceState.IN_PROGRESS)
+        if root:
+            info.state = TraceState.ERROR if root.failed else TraceState.OK
+            info.request_time = root.start_ns // 10**6
+            info.execution_duration = ((root.end_ns or root.start_ns) - root.start_ns) // 10**6
+            info.request_preview, info.response_preview = previews_of(root)
+            info.tags = {key: value for key, value in info.tags.items() if key != ARTIFACT_LOCATION} | tags_of(root)
+        info.trace_metadata["mlflow.trace_schema.version"] = "3"
+        return self._store.start_trace(info)
+
+    def _add_to_file(self, info: Any, spans: list[SpanRecord]) -> None:
+        """The file is replaced as a whole, and a trace's spans come in several batches."""
+        from mlflow.entities import TraceData
+        from mlflow.exceptions import MlflowTraceDataNotFound
+
+        known = {}
+        with contextlib.suppress(MlflowTraceDataNotFound):
+            known = {span.span_id: span for span in self._client._download_trace_data(info).spans}
+        known |= {span.span_id: mlflow_span(span) for span in spans}
+        self._client._upload_trace_data(info, TraceData(sorted(known.values(), key=lambda span: span.start_time_ns)))
