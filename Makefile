@@ -3,6 +3,7 @@ BIN := .venv/bin
 # Ray, MLflow, Weave and wandb call home by default, so the tests get a network with nothing but loopback.
 OFFLINE := $(BIN)/python scripts/loopback_only.py
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+OLD_MLFLOWS := .venv-mlflow-too-old/stamp .venv-mlflow-oldest/stamp .venv-mlflow-3.10/stamp
 
 .PHONY: demo test test-all test-slow test-versions lint bench soak clean
 
@@ -14,7 +15,7 @@ test: .venv/dev.stamp
 
 test-all: test test-slow
 
-test-slow: .venv/dev.stamp .venv-frameworks/stamp .venv-weave-server/stamp .peers/stamp
+test-slow: .venv/dev.stamp .venv-frameworks/stamp .venv-weave-server/stamp .peers/stamp $(OLD_MLFLOWS)
 	$(BIN)/python -m build --wheel --outdir dist .
 	$(BIN)/pip wheel --quiet --wheel-dir dist/dependencies dist/*.whl hatchling
 	$(OFFLINE) $(BIN)/pytest -m slow
@@ -61,6 +62,15 @@ clean:
 .venv-weave-server/stamp:
 	$(PYTHON) -m venv .venv-weave-server
 	.venv-weave-server/bin/pip install --quiet 'weave[trace-server]==0.53.12'
+	touch $@
+
+# The last MLflow server that takes no OTLP, the first that does, and one that makes no tags from spans.
+.venv-mlflow-too-old/stamp: MLFLOW_VERSION := 3.3.2
+.venv-mlflow-oldest/stamp: MLFLOW_VERSION := 3.4.0
+.venv-mlflow-3.10/stamp: MLFLOW_VERSION := 3.10.1
+$(OLD_MLFLOWS):
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet mlflow==$(MLFLOW_VERSION)
 	touch $@
 
 .venv-logfire/stamp:

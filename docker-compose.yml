@@ -25,8 +25,10 @@ services:
     restart: unless-stopped
     command: mlflow server --host 0.0.0.0 --port 5000 --backend-store-uri sqlite:////data/mlflow.db --artifacts-destination /data/artifacts
     environment:
-      # MLflow answers 403 to any other name in the Host header.
-      MLFLOW_SERVER_ALLOWED_HOSTS: ${MLFLOW_SERVER_ALLOWED_HOSTS:-localhost:*,127.0.0.1:*,mlflow:*}
+      # MLflow answers 403 to any other name in the Host header, and to its own page at any address but localhost.
+      # With BIND set, other hosts come under names that are not known here.
+      MLFLOW_SERVER_ALLOWED_HOSTS: ${MLFLOW_SERVER_ALLOWED_HOSTS:-localhost:*,127.0.0.1:*,mlflow:*${BIND:+,*}}
+      MLFLOW_SERVER_CORS_ALLOWED_ORIGINS: ${MLFLOW_SERVER_CORS_ALLOWED_ORIGINS:-${BIND:+http://*:5000}}
     ports:
       - ${BIND:-127.0.0.1}:5000:5000
     volumes:

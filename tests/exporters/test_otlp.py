@@ -123,10 +123,10 @@ def test_training_and_flush_do_not_wait_past_their_time_for_a_hung_backend(work,
     eventually(lambda: len(receiver.spans) == 10)
 
 
-def test_the_timeout_is_in_milliseconds(work, receiver):
+def test_the_timeout_is_in_seconds(work, receiver):
     release = threading.Event()
     receiver.answer = lambda spans: release.wait(60) and 503
-    assert "no answer within 0.2 s" in work.python(TEN, OTEL_EXPORTER_OTLP_TIMEOUT="200").stderr
+    assert "no answer within 0.2 s" in work.python(TEN, OTEL_EXPORTER_OTLP_TIMEOUT="0.2").stderr
     release.set()
 
 

@@ -50,13 +50,14 @@ def serving(command, port, **options):
 
 
 @contextlib.contextmanager
-def mlflow_serving(folder, *options, **env):
+def mlflow_serving(folder, *options, python=sys.executable, store=None, **env):
     import requests
 
     port = free_port()
-    command = [sys.executable, "-m", "mlflow", "server", "--workers", 1, "--port", port, *options]
+    command = [python, "-m", "mlflow", "server", "--workers", 1, "--port", port, *options]
     env = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"} | env
-    with serving([*command, "--backend-store-uri", f"sqlite:///{folder}/mlflow.db"], port, cwd=folder, env=env) as url:
+    store = store or f"sqlite:///{folder}/mlflow.db"
+    with serving([*command, "--backend-store-uri", store], port, cwd=folder, env=env) as url:
         requests.get(f"{url}/health", timeout=120)
         yield url
 

@@ -52,7 +52,8 @@ class Receiver:
     """`answer(spans)` returns None to accept, or a status, or a status with a body and headers."""
 
     def __init__(self, tls=None):
-        self.spans, self.headers, self.sizes = [], [], []
+        self.spans, self.headers, self.sizes, self.bodies, self.paths = [], [], [], [], []
+        self.path = "/v1/traces"
         self.answer = lambda spans: None
         self.port, self._tls, self._grpc = 0, tls, None
         self.start()
@@ -66,6 +67,7 @@ class Receiver:
 
     def _take(self, body, headers):
         self.headers.append({name.lower(): value for name, value in headers})
+        self.bodies.append(body)
         self.sizes.append(len(body))
         spans = spans_in(service.ExportTraceServiceRequest.FromString(body))
         if (answer := self.answer(spans)) is None:
@@ -81,8 +83,9 @@ class Receiver:
                 body = {"gzip": gzip.decompress, "deflate": zlib.decompress}.get(
                     self.headers["Content-Encoding"], bytes
                 )(body)
+                receiver.paths.append(self.path)
                 status, reply, headers = (
-                    receiver._take(body, self.headers.items()) if self.path == "/v1/traces" else (404, b"", {})
+                    receiver._take(body, self.headers.items()) if self.path.endswith(receiver.path) else (404, b"", {})
                 )
                 self.send_response(status)
                 for name, value in {"Content-Length": len(reply), **headers}.items():
@@ -101,16 +104,15 @@ class Receiver:
             self._server.socket = context.wrap_socket(self._server.socket, server_side=True)
         threading.Thread(target=self._server.serve_forever, args=(0.02,), daemon=True).start()
 
-    def serve_grpc(self):
-        """With gRPC's default limit of 4 MiB. Returns the endpoint."""
+    def serve_grpc(self, unix_socket=None):
+        """With gRPC's default limit of 4 MiB. Returns the endpoint. A status may be a code's name; headers are trailers."""
         import grpc
 
         def export(body, context):
-            status, reply, _ = self._take(body, context.invocation_metadata())
+            status, reply, trailers = self._take(body, context.invocation_metadata())
             if status != 200:
-                context.abort(
-                    {400: grpc.StatusCode.INVALID_ARGUMENT, 401: grpc.StatusCode.UNAUTHENTICATED}[status], "no"
-                )
+                context.set_trailing_metadata(tuple(trailers.items()))
+                context.abort(grpc.StatusCode[{400: "INVALID_ARGUMENT", 401: "UNAUTHENTICATED"}.get(status, status)], "no")
             return reply
 
         methods = {"Export": grpc.unary_unary_rpc_method_handler(export)}
@@ -121,6 +123,8 @@ class Receiver:
             port = self._grpc.add_secure_port("127.0.0.1:0", grpc.ssl_server_credentials([pair]))
         else:
             port = self._grpc.add_insecure_port("127.0.0.1:0")
+        if unix_socket:
+            self._grpc.add_insecure_port(f"unix://{unix_socket}")
         self._grpc.start()
         return self.url.replace(str(self.port), str(port))
 

@@ -11,7 +11,14 @@ from typing import Any
 from otel_rollout._export import Refused, SpanRecord, Unavailable, describe, remember_credential, to_readable
 from otel_rollout_exporters._shared.feedback import Feedback
 from otel_rollout_exporters.mlflow._store import SOURCE, STAMP, assessment_id, require_active
-from otel_rollout_exporters.mlflow._translate import INPUTS, OUTPUTS
+from otel_rollout_exporters.mlflow._translate import (
+    ARTIFACT_LOCATION,
+    INPUTS,
+    OUTPUTS,
+    TRACE_NAME,
+    previews_of,
+    tags_of,
+)
 
 _CREDENTIAL_ERRORS = ("UNAUTHENTICATED", "PERMISSION_DENIED", "CUSTOMER_UNAUTHORIZED")
 _PASSING_ERRORS = ("TEMPORARILY_UNAVAILABLE", "REQUEST_LIMIT_EXCEEDED", "RESOURCE_EXHAUSTED", "ENDPOINT_NOT_FOUND")
@@ -85,6 +92,25 @@ class ClientStore:
     @sorted_errors()
     def log_spans(self, experiment_id: str, spans: Sequence[SpanRecord]) -> None:
         self._store.log_spans(experiment_id, [mlflow_span(span) for span in spans])
+        if roots := {
+            f"tr-{span.trace_id}": span for span in spans if span.parent_id is None and span.kind == "rollout"
+        }:
+            for info in self._trace_infos(list(roots)):
+                self._describe(info, roots[info.trace_id])
+
+    def _describe(self, info: Any, root: SpanRecord) -> Any:
+        """Gives a trace's record what its root says, unless it has that already."""
+        from mlflow.entities import TraceState
+
+        request, response = previews_of(root)
+        if TRACE_NAME in info.tags and (info.request_preview or "") == request:
+            return info
+        info.state = TraceState.ERROR if root.failed else TraceState.OK
+        info.request_time = root.start_ns // 10**6
+        info.execution_duration = ((root.end_ns or root.start_ns) - root.start_ns) // 10**6
+        info.request_preview, info.response_preview = request, response
+        info.tags = tags_of(root) | {key: value for key, value in info.tags.items() if key != ARTIFACT_LOCATION}
+        return self._store.start_trace(info)
 
     def _trace_infos(self, trace_ids: list[str]) -> list[Any]:
         return list(self._store.batch_get_trace_infos(trace_ids))

@@ -7,10 +7,9 @@ from collections.abc import Iterator, Sequence
 
 from otel_rollout._export import Backend, Refused, Rejected, SpanRecord, Unavailable, describe, keys, variable
 from otel_rollout_exporters._shared.feedback import feedback_in
-from otel_rollout_exporters.mlflow._store import Store, assessment_id
+from otel_rollout_exporters.mlflow._store import TRACES_PER_CALL, Store, assessment_id
 from otel_rollout_exporters.mlflow._translate import translate
 
-_TRACES_PER_CALL = 100
 _EXPERIMENT_HINT = "MLFLOW_EXPERIMENT_NAME"
 
 
@@ -69,8 +68,8 @@ class MlflowSpanExporter(Backend):
         wanted = feedback_in(spans)
         trace_ids = list({f"tr-{feedback.trace_id}" for feedback in wanted})
         stamps: dict[str, int] = {}
-        for begin in range(0, len(trace_ids), _TRACES_PER_CALL):
-            stamps |= self._store.stored_stamps(trace_ids[begin : begin + _TRACES_PER_CALL])
+        for begin in range(0, len(trace_ids), TRACES_PER_CALL):
+            stamps |= self._store.stored_stamps(trace_ids[begin : begin + TRACES_PER_CALL])
         for feedback in wanted:
             stored = stamps.get(assessment_id(feedback))
             if stored is None or stored < feedback.stamp_ns:
@@ -85,7 +84,7 @@ class MlflowSpanExporter(Backend):
                 traces_by_run[run_id].append(f"tr-{span.trace_id}")
         for run_id, trace_ids in traces_by_run.items():
             try:
-                for begin in range(0, len(trace_ids), _TRACES_PER_CALL):
-                    self._store.link_to_run(trace_ids[begin : begin + _TRACES_PER_CALL], run_id)
+                for begin in range(0, len(trace_ids), TRACES_PER_CALL):
+                    self._store.link_to_run(trace_ids[begin : begin + TRACES_PER_CALL], run_id)
             except Exception as error:  # the run may be in another store; the traces themselves are in
                 self.tell(f"traces could not be linked to the MLflow run {run_id}: {describe(error)}")

@@ -8,6 +8,7 @@ from otel_rollout_exporters._shared.feedback import Feedback
 
 SOURCE = "otel_rollout"
 STAMP = "annotated_ns"
+TRACES_PER_CALL = 100
 
 
 def assessment_id(feedback: Feedback) -> str:

@@ -10,7 +10,6 @@ from typing import Any
 
 from otel_rollout._export import SpanRecord
 from otel_rollout_exporters.mlflow._client_store import ClientStore, mlflow_span, sorted_errors
-from otel_rollout_exporters.mlflow._translate import ARTIFACT_LOCATION, TRACE_NAME, previews_of, tags_of
 
 
 class TraceRecords(ClientStore):
@@ -57,21 +56,13 @@ class TraceRecords(ClientStore):
     def _write_record(self, experiment_id: str, trace_id: str, spans: list[SpanRecord]) -> Any:
         from mlflow.entities import TraceInfo, TraceLocation, TraceState
 
-        info = next(iter(self._trace_infos([trace_id])), None)
-        root = next((span for span in spans if span.parent_id is None), None)
-        if info and (root is None or TRACE_NAME in info.tags):
-            return info
-        if info is None:
-            location = TraceLocation.from_experiment_id(experiment_id)
-            info = TraceInfo(trace_id, location, spans[0].start_ns // 10**6, TraceState.IN_PROGRESS)
-        if root:
-            info.state = TraceState.ERROR if root.failed else TraceState.OK
-            info.request_time = root.start_ns // 10**6
-            info.execution_duration = ((root.end_ns or root.start_ns) - root.start_ns) // 10**6
-            info.request_preview, info.response_preview = previews_of(root)
-            info.tags = {key: value for key, value in info.tags.items() if key != ARTIFACT_LOCATION} | tags_of(root)
-        info.trace_metadata["mlflow.trace_schema.version"] = "3"
-        return self._store.start_trace(info)
+        found = self._trace_infos([trace_id])
+        location, start_ms = TraceLocation.from_experiment_id(experiment_id), spans[0].start_ns // 10**6
+        info = found[0] if found else TraceInfo(trace_id, location, start_ms, TraceState.IN_PROGRESS)
+        info.trace_metadata.setdefault("mlflow.trace_schema.version", "3")
+        if root := next((span for span in spans if span.parent_id is None), None):
+            return self._describe(info, root)
+        return info if found else self._store.start_trace(info)
 
     def _add_to_file(self, info: Any, spans: list[SpanRecord]) -> None:
         """The file is replaced as a whole, and a trace's spans come in several batches."""

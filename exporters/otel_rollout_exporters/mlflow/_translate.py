@@ -28,6 +28,7 @@ _SPAN_TYPES = {
     "phase": "TASK",
     "metrics": "TASK",
 }
+_LABELLED = {"step": keys.STEP, "sample": keys.SAMPLE_INDEX, "rollout": keys.ROLLOUT_N}
 _MAX_NAME = 500
 _MAX_TAG_KEY, _MAX_TAG_VALUE, _MAX_PREVIEW = 250, 4096, 1000
 _NOT_IN_TAG_KEYS = re.compile(r"[^\w.\- :]|^\.+")
@@ -54,13 +55,19 @@ def tags_of(root: SpanRecord) -> dict[str, str]:
 def _preview(payload: Any, role: str) -> str:
     text = "" if payload is None else str(payload)
     with contextlib.suppress(ValueError, LookupError, TypeError):
-        text = str([each["content"] for each in orjson.loads(text)["messages"] if each["role"] == role][-1])
-    return text.replace("\0", "\\0")[:_MAX_PREVIEW]
+        content = [each["content"] for each in orjson.loads(text)["messages"] if each["role"] == role][-1] or ""
+        text = content if isinstance(content, str) else " ".join(each["text"] for each in content if "text" in each)
+    return text
 
 
 def previews_of(root: SpanRecord) -> tuple[str, str]:
     """The request and the response in a row of MLflow's list, from a translated root."""
-    return _preview(root.attributes.get(INPUTS), "user"), _preview(root.attributes.get(OUTPUTS), "assistant")
+    # The list has no room for tags, and hides the name, so the request is the one place for the identity.
+    parts = [f"{word} {root.attributes[key]}" for word, key in _LABELLED.items() if key in root.attributes]
+    label = f"[{', '.join(parts)}] " if parts else ""
+    request = label + _preview(root.attributes.get(INPUTS), "user")
+    response = _preview(root.attributes.get(OUTPUTS), "assistant")
+    return request.replace("\0", "\\0")[:_MAX_PREVIEW].strip(), response.replace("\0", "\\0")[:_MAX_PREVIEW]
 
 
 def translate(span: SpanRecord) -> SpanRecord:

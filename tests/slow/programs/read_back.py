@@ -21,7 +21,11 @@ else:
 
     for call in weave.init(project).get_calls(include_feedback=True):
         name = call.display_name or call.func_name
-        spans.append([call.id, call.parent_id, name, call.inputs, call.output, call.exception is not None])
+        inputs, output = call.inputs, call.output
+        if isinstance(output, dict) and {"messages", "choices"} <= set(output):  # undo what is there for the chat view
+            inputs = {key.removeprefix("first_"): value for key, value in inputs.items() if key != "messages"}
+            output = {key: value for key, value in output.items() if key != "choices"}
+        spans.append([call.id, call.parent_id, name, inputs, output, call.exception is not None])
         feedback += [
             [call.id, each["feedback_type"], each["payload"]["value"]]
             for each in call.summary["weave"].get("feedback", [])

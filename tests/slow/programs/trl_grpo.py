@@ -45,7 +45,7 @@ def main():
                 max_completion_length=8,
                 logging_steps=1,
                 save_strategy="no",
-                report_to="none",
+                report_to=os.environ.get("REPORT_TO", "none"),
                 disable_tqdm=True,
                 gradient_checkpointing=False,
             ),

@@ -1,0 +1,170 @@
+"""Real MLflow servers of several versions, and MLflow's own page."""
+
+import json
+import os
+from pathlib import Path
+
+import mlflow
+import pytest
+import requests
+
+from tests.slow.conftest import FRAMEWORKS, PEERS, PROGRAMS, browser_page, mlflow_serving
+from tests.slow.test_backends import forget_deliveries, journalled, read_back
+from tests.support.workspace import ROOT, eventually, notices
+
+# One rollout's spans come in several batches, with a late value before its root. The others come whole.
+ROLLOUTS = """
+    echo = rollout_trace_op(lambda value: value, name="echo")
+    question = {"role": "user", "content": "What is 2+2?"}
+    answer = {"role": "assistant", "content": "It is four.", "reasoning": "Two and two."}
+    for number, reward in enumerate([-1.5, 0.0, 1.0]):
+        with rollout_trace_attr(7, 3, number, attributes={"task": "sums", "pass@1": 0.5}) as rollout:
+            rollout.set_input({"messages": [question]})
+            echo({"a": [1, None]}), echo("text"), echo(0.5)
+            if number == 0:
+                annotate(rollout.ref, advantage=9)
+                assert flush(120)
+            rollout.set_output({"messages": [question, answer]})
+            set_reward(reward)
+    assert flush(120)
+    annotate(rollout.ref, reward=2.0)
+"""
+NO_PACKAGE = "import sys\nsys.modules['mlflow'] = None\n"
+
+
+def python_of(name):
+    return ROOT / f".venv-mlflow-{name}/bin/python"
+
+
+def assert_whole(work, uri, project):
+    spans, feedback = read_back(work, "mlflow", project)
+    assert spans == journalled(work)
+    assert sorted(row[1:] for row in feedback) == [["advantage", 9], ["reward", -1.5], ["reward", 0], ["reward", 2]]
+    client = mlflow.MlflowClient(uri)
+    location = client.get_experiment_by_name(project).experiment_id
+    search = "tags.step = '3' AND tags.rollout_n = '0' AND tags.task = 'sums'"
+    (trace,) = client.search_traces(locations=[location], filter_string=search)
+    assert (trace.info.tags["pass_1"], trace.info.state) == ("0.5", "OK")
+    assert trace.info.request_preview == "[step 3, sample 7, rollout 0] What is 2+2?"
+    assert trace.info.response_preview == "It is four."
+
+
+@pytest.mark.parametrize("version", ["oldest", "3.10", "newest", "sqlite"])
+def test_every_server_that_takes_otlp_gets_spans_tags_and_rewards(work, version, request):
+    def run(uri):
+        work.env |= {"MLFLOW_TRACKING_URI": uri, "OTEL_ROLLOUT_PROJECT": "whole", "OTEL_TRACES_EXPORTER": "mlflow"}
+        work.cli("doctor")
+        assert notices(work.python(ROLLOUTS).stderr) == []
+        forget_deliveries(work)
+        work.cli("export")
+        assert_whole(work, uri, "whole")
+
+    if version in ("newest", "sqlite"):
+        return run(request.getfixturevalue("mlflow_server") if version == "newest" else f"sqlite:///{work.path}/a.db")
+    with mlflow_serving(work.path, python=python_of(version)) as url:
+        run(url)
+
+
+@pytest.mark.parametrize(
+    ("version", "options", "store", "fix"),
+    [
+        ("too-old", [], "mlruns", "MLflow 3.3.2, which cannot take traces over OTLP: upgrade it"),
+        ("3.10", ["--gunicorn-opts", "--timeout 60"], "mlruns", "without --gunicorn-opts"),
+        ("3.10", [], "mlruns", "start it with a SQL store"),
+    ],
+    ids=["too old", "gunicorn", "file store"],
+)
+def test_a_server_that_cannot_take_traces_is_named_with_the_fix(work, version, options, store, fix):
+    with mlflow_serving(work.path, *options, python=python_of(version), store=store) as url:
+        work.env |= {"MLFLOW_TRACKING_URI": url, "OTEL_TRACES_EXPORTER": "mlflow"}
+        assert fix in work.json("doctor", status=1)["checks"][-1]["detail"]
+        why, rest = notices(work.python("with phase('p'): pass").stderr)
+    assert fix in why
+    assert rest.startswith("not delivered yet: 1 spans")
+
+
+def test_a_server_needs_no_mlflow_package_here(work, mlflow_server):
+    work.env |= {"MLFLOW_TRACKING_URI": mlflow_server, "OTEL_ROLLOUT_PROJECT": "bare"}
+    (work.path / "hidden").mkdir()
+    (work.path / "hidden/sitecustomize.py").write_text(NO_PACKAGE)
+    work.add_to_path(work.path / "hidden")
+    assert notices(work.python(ROLLOUTS, OTEL_TRACES_EXPORTER="mlflow").stderr) == []
+    del work.env["PYTHONPATH"]
+    assert_whole(work, mlflow_server, "bare")
+
+
+def test_the_page_shows_identity_and_chat_and_the_documented_filters_work(work, mlflow_server):
+    work.python(ROLLOUTS, OTEL_TRACES_EXPORTER="mlflow", MLFLOW_TRACKING_URI=mlflow_server, OTEL_ROLLOUT_PROJECT="page")
+    client = mlflow.MlflowClient(mlflow_server)
+    location = client.get_experiment_by_name("page").experiment_id
+    (worst,) = client.search_traces(locations=[location], filter_string="feedback.reward < 0")
+    assert worst.info.tags["rollout_n"] == "0"
+    with browser_page() as page:
+        page.set_viewport_size({"width": 1900, "height": 1000})
+        page.add_locator_handler(page.get_by_role("button", name="Got it").first, lambda button: button.click())
+
+        def rows():
+            return sorted(text.partition("]")[0][-1] for text in page.get_by_text("] What is 2+2?").all_inner_texts())
+
+        for search, expected in [("tags.rollout_n = 1", ["1"]), ("feedback.reward = -1.5", ["0"])]:
+            page.goto("about:blank")
+            page.goto(f"{mlflow_server}/#/experiments/{location}/traces")
+            eventually(lambda: rows() == ["0", "1", "2"])
+            page.get_by_placeholder("Add a filter").click()
+            page.keyboard.type(search, delay=30)
+            page.keyboard.press("Enter")
+            eventually(lambda expected=expected: rows() == expected, 20)
+        page.get_by_text("[step 3, sample 7, rollout 0] What is 2+2?").click()
+        page.get_by_text("Two and two.").first.wait_for(timeout=20_000)
+
+
+def test_with_bind_set_the_compose_files_mlflow_answers_other_hosts(work):
+    def environment(**env):
+        command = [PEERS / "docker-compose", "--file", ROOT / "docker-compose.yml", "--profile", "mlflow", "config"]
+        return json.loads(work.call(*command, "--format", "json", **env).stdout)["services"]["mlflow"]["environment"]
+
+    assert "*" not in environment()["MLFLOW_SERVER_ALLOWED_HOSTS"].split(",")
+    with mlflow_serving(
+        work.path, store="mlruns", MLFLOW_ALLOW_FILE_STORE="true", **environment(BIND="0.0.0.0")
+    ) as url:
+        headers = {"Host": "head-node:5000", "Origin": "http://head-node:5000"}
+        search = requests.post(
+            f"{url}/ajax-api/2.0/mlflow/experiments/search", json={"max_results": 1}, headers=headers
+        )
+    assert search.status_code == 200
+
+
+def traces_of_the_one_run(uri, experiment):
+    client = mlflow.MlflowClient(uri)
+    location = client.get_experiment_by_name(experiment).experiment_id
+    (run,) = client.search_runs([location])
+    search = {"run_id": run.info.run_id, "filter_string": "tags.`rollout.kind` = 'rollout'", "include_spans": False}
+    return client.search_traces(locations=[location], **search)
+
+
+def test_traces_land_beside_an_open_run_and_export_finds_them_there(work, mlflow_server):
+    work.env |= {"OTEL_TRACES_EXPORTER": "mlflow", "MLFLOW_TRACKING_URI": mlflow_server}
+    work.python("""
+        import mlflow
+        with mlflow.start_run(experiment_id=mlflow.create_experiment("mine")), rollout_trace_attr(1): pass
+    """)
+    assert len(traces_of_the_one_run(mlflow_server, "mine")) == 1
+    assert [row["sent"] for row in work.json("export")] == [0]
+
+
+def test_trls_traces_land_beside_its_run(work):
+    work.call(FRAMEWORKS / "python", PROGRAMS / "trl_grpo.py", REPORT_TO="mlflow", OTEL_TRACES_EXPORTER="mlflow")
+    assert len(traces_of_the_one_run(f"sqlite:///{work.path}/mlflow.db", "Default")) == 16
+
+
+def test_verls_traces_land_in_its_loggers_file(work):
+    built_in = Path("/tmp/mlruns.db")
+    was_there, project = built_in.exists(), f"beside-{os.urandom(4).hex()}"
+    arguments = ["--trainer", "v0", "--in-actor", "trainer.logger=[mlflow]", f"trainer.project_name={project}"]
+    try:
+        work.call(FRAMEWORKS / "python", PROGRAMS / "verl_training.py", *arguments, OTEL_TRACES_EXPORTER="mlflow")
+        assert len(traces_of_the_one_run(f"sqlite:///{built_in}", project)) == 48
+        assert not (work.path / "mlflow.db").exists()
+    finally:
+        for file in () if was_there else (built_in, built_in.with_name("mlruns.db.lock")):
+            file.unlink(missing_ok=True)
