@@ -70,7 +70,7 @@ clean:
 .venv-mlflow-3.10/stamp: MLFLOW_VERSION := 3.10.1
 $(OLD_MLFLOWS):
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet mlflow==$(MLFLOW_VERSION)
+	$(@D)/bin/pip install --quiet mlflow==$(MLFLOW_VERSION) 'sqlalchemy<2.1'
 	touch $@
 
 .venv-logfire/stamp:

@@ -11,6 +11,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import mlflow
 import pytest
+import requests
 import yaml
 
 from tests.slow.conftest import PEERS, PROGRAMS, mlflow_serving, serving
@@ -359,3 +360,23 @@ def test_the_example_pipeline_resumes_in_a_new_process_as_one_story(work, everyw
     ]
     assert [link.span_id for link in resumed.data.spans[0].links] == [stopped.data.spans[0].span_id]
     assert work.sql("SELECT step, rollouts FROM steps") == [(step, 4) for step in range(1, 6)]
+
+
+def test_weave_calls_go_beside_the_wandb_run_with_its_step_fields_and_chat(work, weave_server):
+    work.env |= weave_server
+    source = """
+        import wandb
+        run = wandb.init(project="beside-wandb", id="abc", mode="offline")
+        run.log({"loss": 1}), run.log({"loss": 2})
+        question, answer = {"role": "user", "content": "2+2?"}, {"role": "assistant", "content": "4", "reasoning": "hm"}
+        with rollout_trace_attr(1, 7, 0, attributes={"level": 5}) as rollout:
+            rollout.set_output({"messages": [question, answer]})
+        assert run.step == 2
+        run.finish()
+    """
+    work.python(source, OTEL_TRACES_EXPORTER="weave", WANDB_SILENT="true")
+    query = {"json": {"project_id": "team/beside-wandb"}, "auth": ("api", weave_server["WANDB_API_KEY"])}
+    call = requests.post(weave_server["WANDB_BASE_URL"] + "/traces/calls/stream_query", **query).json()
+    assert (call["wb_run_id"], call["wb_run_step"], call["attributes"]["level"]) == ("team/beside-wandb/abc", 2, 5)
+    assert call["inputs"]["messages"] == [{"role": "user", "content": "2+2?"}]
+    assert call["output"]["choices"][0]["message"] == {"role": "assistant", "content": "4", "reasoning_content": "hm"}

@@ -112,7 +112,9 @@ class Receiver:
             status, reply, trailers = self._take(body, context.invocation_metadata())
             if status != 200:
                 context.set_trailing_metadata(tuple(trailers.items()))
-                context.abort(grpc.StatusCode[{400: "INVALID_ARGUMENT", 401: "UNAUTHENTICATED"}.get(status, status)], "no")
+                context.abort(
+                    grpc.StatusCode[{400: "INVALID_ARGUMENT", 401: "UNAUTHENTICATED"}.get(status, status)], "no"
+                )
             return reply
 
         methods = {"Export": grpc.unary_unary_rpc_method_handler(export)}
