@@ -10,6 +10,7 @@ from typing import Any
 import orjson
 
 from otel_rollout._base import keys
+from otel_rollout._base.backends import MLFLOW_EXPERIMENT_ID, MLFLOW_URI
 from otel_rollout._base.settings import as_variable, parse_names, variable
 from otel_rollout._payload.encoder import Encoder
 from otel_rollout._runtime import lifecycle
@@ -79,6 +80,8 @@ class MlflowTracker(BaseTracker):
         ]
         self._client.log_batch(self.run_id, params=parameters)
         own_tracker_runs[keys.MLFLOW_RUN_ID] = self.run_id
+        if session := lifecycle.session():
+            session.plan.suggest_address({MLFLOW_URI: uri, MLFLOW_EXPERIMENT_ID: str(experiment_id)})
 
     def log(self, metrics: Mapping[str, Any], step: int) -> None:
         now_ms = int(time.time() * 1000)
