@@ -5,7 +5,7 @@ import re
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import NamedTuple
 
 from otel_rollout._base.settings import OTLP_ENDPOINT_VARIABLES, variable
 
@@ -65,9 +65,26 @@ def _active_mlflow_address() -> Address:
     return {MLFLOW_URI: str(uri), MLFLOW_EXPERIMENT_ID: str(run.info.experiment_id)}
 
 
+class WandbRun(NamedTuple):
+    entity: str
+    project: str
+    id: str
+    step: int | None
+
+
+def active_wandb_run() -> WandbRun | None:
+    """From private attributes, because the public ones may ask W&B's service and wait 30 s for the answer."""
+    run = getattr(getattr(sys.modules.get("wandb"), "run", None), "__dict__", {})
+    settings = run.get("_settings")
+    entity, project, run_id = (str(getattr(settings, name, None) or "") for name in ("entity", "project", "run_id"))
+    if not run_id or getattr(settings, "mode", None) == "disabled":
+        return None
+    # Only the service knows at which step a resumed run went on.
+    return WandbRun(entity, project, run_id, None if getattr(settings, "resumed", False) else run.get("_local_step"))
+
+
 def _active_wandb_address() -> Address:
-    run: Any = getattr(sys.modules.get("wandb"), "run", None)
-    return {} if getattr(run, "disabled", True) else {"WANDB_ENTITY": run.entity, "WANDB_PROJECT": run.project}
+    return {"WANDB_ENTITY": run.entity, "WANDB_PROJECT": run.project} if (run := active_wandb_run()) else {}
 
 
 BACKENDS = {

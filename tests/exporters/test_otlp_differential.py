@@ -229,7 +229,7 @@ def test_a_redirect_takes_the_spans_along_and_credentials_only_on_the_same_host(
 def test_a_redirect_that_would_drop_the_spans_is_no_success(server):
     server.use({"ENDPOINT": "{http}"})
     server.answer = lambda spans: (302, b"", {"Location": "/login?ticket=abc"})
-    with pytest.raises(Unavailable, match="redirects to .*/login, without the spans"):
+    with pytest.raises(Unavailable, match=r"redirects to .*/login, without the spans"):
         OtlpSpanExporter().check()
 
 

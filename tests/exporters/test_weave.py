@@ -29,7 +29,11 @@ def test_weave_disabled_sends_nothing_there_and_leaves_the_rest_alone(work, rece
 def test_certificates_are_checked_unless_weave_is_told_not_to(work):
     certificate, key = work.path / "cert.pem", work.path / "key.pem"
     work.call(
-        *"openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=localhost".split(), "-out", certificate, "-keyout", key
+        *["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=localhost"],
+        "-out",
+        certificate,
+        "-keyout",
+        key,
     )
     server = Receiver(tls=(certificate, key))
     work.env |= {"WANDB_BASE_URL": server.url, "WANDB_API_KEY": "k" * 40}

@@ -84,7 +84,7 @@ def encode_span(span: SpanRecord) -> bytes:
         trace_id=bytes.fromhex(span.trace_id),
         span_id=bytes.fromhex(span.span_id),
         parent_span_id=bytes.fromhex(span.parent_id or ""),
-        trace_state=span.extras.get("trace_state"),
+        trace_state=span.extras.get("trace_state", ""),
         flags=_flags(span.extras, "remote_parent" in span.extras),
         name=span.name,
         kind=span.span_kind + 1,  # type: ignore[arg-type]

@@ -83,7 +83,12 @@ class ClientStore:
 
     @sorted_errors()
     def check_experiment(self, experiment_id: str) -> None:
-        found = self._store.get_experiment(experiment_id)
+        try:
+            found = self._store.get_experiment(experiment_id)
+        except Exception as error:
+            if getattr(error, "error_code", None) == "RESOURCE_DOES_NOT_EXIST":
+                raise Unavailable(f"{error}; check MLFLOW_EXPERIMENT_ID") from None
+            raise
         require_active(found.name, found.lifecycle_stage)
 
     def check_takes_spans(self, experiment_id: str | None) -> None:
