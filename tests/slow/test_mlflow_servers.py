@@ -115,7 +115,8 @@ def test_the_page_shows_identity_and_chat_and_the_documented_filters_work(work, 
             page.keyboard.press("Enter")
             eventually(lambda expected=expected: rows() == expected, 20)
         page.get_by_text("[step 3, sample 7, rollout 0] What is 2+2?").click()
-        page.get_by_text("Two and two.").first.wait_for(timeout=20_000)
+        page.get_by_text("Reasoning", exact=True).first.click()
+        page.get_by_text("Two and two.", exact=True).first.wait_for()
 
 
 def test_with_bind_set_the_compose_files_mlflow_answers_other_hosts(work):
