@@ -8,6 +8,7 @@ from otel_rollout_exporters._shared.feedback import Feedback
 
 SOURCE = "otel_rollout"
 STAMP = "annotated_ns"
+TRACES_PER_CALL = 100
 
 
 def assessment_id(feedback: Feedback) -> str:
@@ -24,14 +25,16 @@ def require_active(name: str, lifecycle_stage: str) -> None:
 
 
 class Store(Protocol):
-    ui_url: str
+    ui_url: str | None
+
+    def find_experiment(self, name: str) -> str | None: ...
 
     def find_or_create_experiment(self, name: str) -> str: ...
 
     def check_experiment(self, experiment_id: str) -> None: ...
 
-    def check_access(self) -> None:
-        """Raise unless the store answers. It creates nothing."""
+    def check_takes_spans(self, experiment_id: str | None) -> None:
+        """Raise if spans would not get in. It creates nothing."""
 
     def log_spans(self, experiment_id: str, spans: Sequence[SpanRecord]) -> None:
         """Takes spans that have been translated."""
