@@ -54,6 +54,8 @@ def test_a_step_done_again_supersedes_its_earlier_attempt(work):
     assert "waited" not in verdicts(work)
     assert work.json("show", "--step", 2, "--worst")["reward"] == 1
     assert work.json("show", "--step", 2, "--sample", 5, "--rollout", 0)["reward"] == 1
+    assert [row["reward"] for row in work.json("group", "--step", 2, "--sample", 5)] == [1, 1]
+    assert [row["rewards"] for row in work.json("group", "--sample", 5)] == [[0, 0], [1, 1], [1, 1]]
 
 
 def test_launches_that_run_side_by_side_are_one_attempt_and_their_times_do_not_add_up(work):
@@ -119,6 +121,7 @@ def test_a_retried_rollout_counts_once(work):
     assert work.sql("SELECT superseded FROM rollouts ORDER BY start_ns") == [(True,), (False,)]
     assert work.sql("SELECT size FROM groups") == work.sql("SELECT rollouts FROM steps") == [(1,)]
     assert "1 failed rollout was retried" in verdicts(work)
+    assert [row["outcome"] for row in work.json("group", "--step", 1, "--sample", 0)] == ["ok"]
 
 
 @pytest.mark.parametrize(
