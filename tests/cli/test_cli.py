@@ -68,7 +68,7 @@ def test_the_demo_learns_and_reads_as_conversations_in_mlflow(work):
     traces = client.search_traces(locations=[experiment], filter_string=query)
     info = traces[0].info
     assert len(traces) == 18
-    assert (info.request_preview[:8], info.response_preview[:13]) == ("What is ", "The answer is")
+    assert (info.request_preview.partition("] ")[2][:8], info.response_preview[:13]) == ("What is ", "The answer is")
     assert sorted(each.name for each in info.assessments) == [
         "advantage",
         "reward",

@@ -68,7 +68,6 @@ def test_a_second_outage_is_told_again(work, receiver):
 def test_a_run_that_is_deleted_during_training_is_made_again(work, receiver, then):
     result = work.python(f"""
         import shutil
-import signal
         op = rollout_trace_op(abs)
         with rollout_trace_attr(1):
             op(1), flush()
@@ -87,7 +86,6 @@ import signal
 def test_flush_is_false_when_closed_files_were_deleted(work):
     result = work.record("""
         import shutil
-import signal
         import otel_rollout._journal.v1.writer as writer
         writer.SEGMENT_BYTES = 1000
         op = rollout_trace_op(len)

@@ -3,7 +3,9 @@
 import gzip
 import json
 import ssl
+import sys
 import threading
+import traceback
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -46,6 +48,11 @@ def spans_in(request):
         for scope in resource.scope_spans
         for span in scope.spans
     ]
+
+
+def _tell_unless_client_left(request, address):
+    if not isinstance(sys.exc_info()[1], ConnectionError):
+        traceback.print_exc()
 
 
 class Receiver:
@@ -97,6 +104,7 @@ class Receiver:
                 pass
 
         self._server = ThreadingHTTPServer(("127.0.0.1", self.port), Handler)
+        self._server.handle_error = _tell_unless_client_left
         self.port = self._server.server_port
         if self._tls:
             context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
