@@ -13,7 +13,8 @@ import numpy as np
 import pydantic
 
 from benchmarks.harness import report
-from otel_rollout._payload.encoder import CutJsonText, Encoder
+from otel_rollout._payload.encoder import Encoder
+from otel_rollout._payload.json_text import CutJsonText
 
 PROSE = "Let us think step by step: the first train leaves at nine, and the well-known second one an hour later. "
 CODE = "def f(x: int, key=None):\n    total_count = g(x, 'a', y=[1, 2]) - 1\n    return {'n': total_count}\n"

@@ -1,6 +1,7 @@
 """Sending a batch so that one bad span costs no other."""
 
 import dataclasses
+import re
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -15,6 +16,8 @@ from otel_rollout._payload.secrets import redact
 
 _SPARE_FAILURES = 4
 _SMALLEST_CUT = 16_000
+_IMAGE = re.compile(rb'(?<=")(?:data:image/[\w.+-]+;base64,|iVBORw0KGg|/9j/)[\w+/=]{1000,}(?=")')
+_CUT_IMAGE = b"[cut: image]"
 
 
 class Transport(Protocol):
@@ -40,6 +43,20 @@ class Outcome:
         return sum(count for count, _ in self.refusals)
 
 
+def _without_first_images(payload: bytes, limit: int) -> bytes:
+    """Part of an image shows nothing, so images go whole, the oldest first."""
+    excess = len(payload) - limit
+
+    def left_out(image: re.Match[bytes]) -> bytes:
+        nonlocal excess
+        if excess <= 0:
+            return image[0]
+        excess -= len(image[0]) - len(_CUT_IMAGE)
+        return _CUT_IMAGE
+
+    return _IMAGE.sub(left_out, payload) if excess > 0 else payload
+
+
 def cut_to_fit(span: SpanRecord, limit: int) -> SpanRecord:
     """A copy of at most `limit` bytes, marked as cut. Its payloads are still valid JSON."""
 
@@ -47,6 +64,7 @@ def cut_to_fit(span: SpanRecord, limit: int) -> SpanRecord:
         return orjson.loads(Encoder(share, quiet=True, hurried=False).encode(value).encode())
 
     def shrink_payload(payload: bytes, share: int) -> bytes:
+        payload = _without_first_images(payload, share)
         return (
             payload
             if len(payload) <= share

@@ -1,10 +1,13 @@
 """Hands out a segment's spans in the order they ended."""
 
 import time
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from otel_rollout._journal.formats import compacted_format, open_raw
+from otel_rollout._journal.formats import open_raw
+from otel_rollout._journal.image_files import ImageReader
 from otel_rollout._journal.layout import Segment
+from otel_rollout._journal.reader import completed, read_compacted
 from otel_rollout._journal.span_record import SpanRecord
 
 BATCH_BYTES = 3 << 20
@@ -19,8 +22,21 @@ class Batch(NamedTuple):
     damaged: int = 0
 
 
+def first_batch(spans: Iterable[SpanRecord], images: ImageReader) -> list[SpanRecord]:
+    """As many as one request takes, complete."""
+    batch: list[SpanRecord] = []
+    size = 0
+    for span in spans:
+        batch.append(completed(span, images))
+        size += batch[-1].payload_bytes
+        if size >= BATCH_BYTES or len(batch) >= BATCH_SPANS:
+            break
+    return batch
+
+
 class RawBatches:
-    def __init__(self, segment: Segment, check_json: bool) -> None:
+    def __init__(self, segment: Segment, check_json: bool, images: ImageReader) -> None:
+        self._images = images
         self._reader = open_raw(segment, check_json)
         self._waiting: tuple[int, float] | None = None
         self._text_may_come_until = 0
@@ -39,7 +55,7 @@ class RawBatches:
             if entry and entry.awaits_text and self._worth_waiting(position):
                 break
             if entry and (span := self._reader.load(entry)):
-                spans.append(span)
+                spans.append(span := completed(span, self._images))
                 size += span.payload_bytes
             elif entry:
                 damaged += 1
@@ -68,7 +84,8 @@ class RawBatches:
 class CompactedBatches:
     sealed = True
 
-    def __init__(self, segment: Segment) -> None:
+    def __init__(self, segment: Segment, images: ImageReader) -> None:
+        self._images = images
         self._segment = segment
         self._ahead: list[SpanRecord] = []
         self.span_count = segment.span_count or 0
@@ -78,17 +95,19 @@ class CompactedBatches:
 
     def batch(self, position: int) -> Batch:
         self.forget_before(position)
-        self._ahead = self._ahead or compacted_format(self._segment).read_from(
-            self._segment, position, _READ_AHEAD_BYTES
-        )
-        spans: list[SpanRecord] = []
-        size = 0
-        for span in self._ahead[:BATCH_SPANS]:
-            spans.append(span)
-            size += span.payload_bytes
-            if size >= BATCH_BYTES:
-                break
+        self._ahead = self._ahead or self._read_ahead(position)
+        spans = first_batch(self._ahead, self._images)
         return Batch(spans, spans[-1].position + 1 if spans else self.span_count)
+
+    def _read_ahead(self, position: int) -> list[SpanRecord]:
+        from otel_rollout._journal.sql import select
+
+        last, total = position, 0
+        for at, size in sorted(select([self._segment.path], "position, payload_bytes", f"position >= {position}")):
+            last, total = at, total + size + 3000
+            if total >= _READ_AHEAD_BYTES:
+                break
+        return read_compacted(self._segment, f"position BETWEEN {position} AND {last}")
 
     def forget_before(self, position: int) -> None:
         self._ahead = [span for span in self._ahead if span.position >= position]

@@ -18,7 +18,7 @@ from otel_rollout._journal.files import (
     write_json_if_first,
 )
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 HEARTBEAT_STALE_S = 15
 # A segment's format is in its name. Format 1 has no mark, so that the first release reads it.
 _RAW_NAME = re.compile(r"(?P<name>[^.]+)(?:\.v(?P<format>[0-9]+))?\.log")
@@ -132,6 +132,7 @@ class HostDir:
         self.path = run.path / "hosts" / name
         self.journal = self.path / "journal"
         self.compacted = self.path / "compacted"
+        self.images = self.path / "images"
         self.writers = self.path / "writers"
         self.delivery = self.path / "delivery"
         self.notices = self.path / "notices"
@@ -210,7 +211,7 @@ class RunDir:
         version = read_json(self.manifest).get("format", FORMAT_VERSION)
         if version not in range(1, FORMAT_VERSION + 1):
             raise RunError(
-                f"run {self.run_id} has format version {version}, and this otel-rollout reads version "
+                f"run {self.run_id} has format version {version}, and this otel-rollout reads up to version "
                 f"{FORMAT_VERSION}: upgrade otel-rollout"
             )
 

@@ -1,26 +1,46 @@
 """Reads spans whether their segment is raw, compacted, or compacted under the reader's feet."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 from otel_rollout._base.interruptions import ignoring
 from otel_rollout._journal.damage import Damage, DamagedSegment
-from otel_rollout._journal.formats import RawReader, compacted_format, open_raw
+from otel_rollout._journal.formats import compacted_format, open_raw
+from otel_rollout._journal.image_files import ImageReader
 from otel_rollout._journal.layout import HostDir, Segment
+from otel_rollout._journal.raw import RawReader
 from otel_rollout._journal.span_record import SpanRecord
+
+_PAYLOAD_BYTES = 8 << 20
+
+
+def read_compacted(segment: Segment, condition: str) -> list[SpanRecord]:
+    """In the order they ended."""
+    return sorted(compacted_format(segment).read(segment, condition), key=lambda span: span.position)
 
 
 def read_traces(
     host: HostDir, segment: Segment, trace_ids: set[str], damage: Damage, include_open: bool = False
 ) -> list[SpanRecord]:
+    """The payloads may be templates."""
+    from otel_rollout._journal.sql import in_traces
+
     if not segment.compacted:
         with ignoring(FileNotFoundError), open_raw(segment) as reader:
             return list(reader.spans(trace_ids, include_open))
         segment = host.segment(segment.name)
     try:
-        return compacted_format(segment).read_traces(segment, trace_ids)
+        return read_compacted(segment, in_traces(trace_ids))
     except DamagedSegment:
         damage.add_file(segment)
         return []
+
+
+def completed(span: SpanRecord, images: ImageReader) -> SpanRecord:
+    """With whole payloads, and as many of their images as a payload may hold."""
+    span = span.whole()
+    input, output = images.complete(span.input, _PAYLOAD_BYTES), images.complete(span.output, _PAYLOAD_BYTES)
+    return span if input is span.input and output is span.output else replace(span, input=input, output=output)
 
 
 def find_traces(
@@ -39,12 +59,13 @@ def find_traces(
 
 def all_spans(host: HostDir) -> Iterator[SpanRecord]:
     """Open ones too. For small runs only."""
+    images = ImageReader(host)
     for segment in host.segments():
         if segment.compacted:
-            yield from compacted_format(segment).read_from(segment, 0, max_bytes=2**62)
+            yield from (completed(span, images) for span in read_compacted(segment, "true"))
         else:
             with open_raw(segment) as reader:
-                yield from reader.spans(include_open=True)
+                yield from (completed(span, images) for span in reader.spans(include_open=True))
 
 
 class SpanCounter:

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import orjson
 
 from otel_rollout._base import keys
 from otel_rollout._base.interruptions import reraise_interruption
+from otel_rollout._payload.pieces import Pieces, expand
 from otel_rollout._payload.walk import clean_text, non_finite_name
 
 STATUS_UNSET, STATUS_OK, STATUS_ERROR = 0, 1, 2
@@ -52,6 +53,13 @@ class SpanRecord:
     position: int = -1
     # What few spans have, so it is stored only then: "trace_state", "flags", "remote_parent", "library_version".
     extras: dict[str, Any] = field(default_factory=dict)
+    # Set while the payloads are templates. An exporter never gets such a span.
+    pieces: Pieces | None = field(default=None, repr=False)
+
+    def whole(self) -> "SpanRecord":
+        if (pieces := self.pieces) is None:
+            return self
+        return replace(self, input=expand(self.input, pieces), output=expand(self.output, pieces), pieces=None)
 
     @property
     def kind(self) -> str | None:

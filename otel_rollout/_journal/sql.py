@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -63,16 +63,29 @@ def is_damaged(path: Path) -> bool:
         return may_be_damage(error) and path.exists()
 
 
-def select(paths: Sequence[Path], columns: str, condition: str) -> list[Any]:
-    """Raises DamagedSegment if one of the files is at fault."""
+@contextlib.contextmanager
+def _blaming(paths: Sequence[Path]) -> Iterator[None]:
     try:
-        with background_connection() as connection:
-            query = f"SELECT {columns} FROM read_parquet({file_list(paths)}) WHERE {condition}"
-            return connection.execute(query).fetchall()
+        yield
     except (duckdb.Error, UnicodeError) as error:
         if may_be_damage(error) and any(map(is_damaged, paths)):
             raise DamagedSegment from error
         raise
+
+
+def select(paths: Sequence[Path], columns: str, condition: str) -> list[Any]:
+    """Raises DamagedSegment if one of the files is at fault."""
+    with _blaming(paths), background_connection() as connection:
+        query = f"SELECT {columns} FROM read_parquet({file_list(paths)}) WHERE {condition}"
+        return connection.execute(query).fetchall()
+
+
+def select_one_by_one(path: Path, columns: str, condition: str, take: Callable[[Any], None]) -> None:
+    """For rows that are too large to hold together."""
+    with _blaming([path]), background_connection() as connection:
+        result = connection.execute(f"SELECT {columns} FROM read_parquet({file_list([path])}) WHERE {condition}")
+        while row := result.fetchone():
+            take(row)
 
 
 def select_undamaged(segments: Sequence[Segment], columns: str, condition: str, damage: Damage) -> list[Any]:

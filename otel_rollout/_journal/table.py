@@ -1,17 +1,16 @@
-"""The table of spans that queries see, whatever a segment's format, and putting raw spans into that shape."""
+"""The table of spans that queries see, whatever a segment's format."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import orjson
 
 from otel_rollout._base import keys
-from otel_rollout._journal.span_record import SpanRecord, dump_json
+from otel_rollout._journal.layout import Segment
 from otel_rollout._journal.sql import file_list, literal
 
 # Attributes that queries need often get a column, so that no query has to parse JSON for every span.
-_PROMOTED = {
+PROMOTED = {
     "kind": (keys.KIND, "VARCHAR"),
     "step": (keys.STEP, "BIGINT"),
     "sample_key": (keys.SAMPLE_INDEX, "VARCHAR"),
@@ -45,75 +44,72 @@ _FIELDS = {
     "outcome": "VARCHAR",
     "message": "VARCHAR",
     "payload_bytes": "BIGINT",
+    "checksum": "BIGINT",
+    "payloads_at": "INTEGER",
 }
 _TEXT_COLUMNS = ("attributes", "reward_parts", "details", "resource", "payloads")
+# What format 2 added. One row of a long trace carries its pieces, and a copy of each row whose payloads are a template
+# among them. SQL can so put the payloads together as it reads, where a join would have to hold a whole run's pieces.
+SHARING_COLUMNS = {
+    "checksum": "BIGINT",
+    "payloads_at": "INTEGER",
+    "pieces": "VARCHAR[]",
+    "piece_checksums": "BIGINT[]",
+    "sharing_rows": "VARCHAR",
+}
+# The copies take these from the row that carries them, so that a filter on one can still skip files.
+CARRIED = ("step", "sample_key", "rollout_n", "validate", "experiment_name", "trial", "group_id")
+ITEM_SEPARATOR, FIELD_SEPARATOR = b"\x1d", b"\x1c"
 # Input and output share a column, because an output repeats the token ids of the inputs near it.
 INPUT, OUTPUT = (f"nullif(split_part(payloads, chr(31), {part}), '')" for part in (1, 2))
 
 
-def _staged_line(segment: str, span: SpanRecord, outcome: str, resource: bytes, payloads: bool) -> bytes:
-    fields = {
-        "segment": segment,
-        "position": span.position,
-        "trace_id": span.trace_id,
-        "span_id": span.span_id,
-        "parent_id": span.parent_id,
-        "name": span.name,
-        "start_ns": span.start_ns,
-        "end_ns": span.end_ns,
-        "outcome": outcome,
-        "message": span.message,
-        "payload_bytes": span.payload_bytes,
-    }
-    attributes = dump_json(span.attributes)
-    parts = b""
-    if keys.REWARD_PART_PREFIX.encode() in attributes:
-        parts = dump_json(reward_parts(span.attributes))
-    details = dump_json(
-        {"status": span.status, "events": span.events, "links": span.links, "span_kind": span.span_kind}
-        | {"library": span.library, "exported": span.exported}
-        | ({"extras": span.extras} if span.extras else {})
-    )
-    columns = b"\t".join((orjson.dumps(fields), attributes, parts, details, resource, b""))
-    # A root's input is the prompt, which even the quick queries need.
-    input = span.input if payloads or span.parent_id is None else b""
-    return b"".join((columns, input, b"\x1f", span.output if payloads else b"", b"\n"))
+def _parsed(fields: str, attributes: str, names: Sequence[str]) -> str:
+    types = (literal(orjson.dumps(each).decode()) for each in (_FIELDS, dict(PROMOTED[name] for name in names)))
+    return f"json_transform({fields}, {next(types)}) AS fixed, json_transform({attributes}, {next(types)}) AS promoted"
 
 
-def reward_parts(attributes: dict[str, Any]) -> dict[str, Any]:
-    prefix = keys.REWARD_PART_PREFIX
-    return {key.removeprefix(prefix): value for key, value in attributes.items() if key.startswith(prefix)}
+def _promoted(names: Sequence[str]) -> str:
+    return ", ".join(f'promoted."{PROMOTED[name][0]}" AS {name}' for name in names)
 
 
-class Staging:
-    """Raw spans in a scratch file that DuckDB reads as the compacted table."""
+def from_staged_file(path: Path, longest_line: int) -> str:
+    names = ("fields", *_TEXT_COLUMNS, "pieces", "piece_checksums", "sharing_rows")
+    return f"""
+        SELECT fixed.*, {_promoted([*PROMOTED])}, {", ".join(_TEXT_COLUMNS)}, string_split(pieces, chr(29)) AS pieces,
+               piece_checksums::BIGINT[] AS piece_checksums, sharing_rows
+        FROM (
+            SELECT {_parsed("fields", "attributes", [*PROMOTED])}, *
+            FROM read_csv({file_list([path])}, columns = {{{", ".join(f"{name}: 'VARCHAR'" for name in names)}}},
+                          delim = '\t', quote = '', escape = '', header = false, auto_detect = false, new_line = '\\n',
+                          parallel = false, max_line_size = {longest_line + 16},
+                          buffer_size = {max(4 * longest_line, 4 << 20)})
+        )"""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self._longest_line = 1 << 16
-        path.touch()
 
-    def add(self, segment: str, spans: Iterable[SpanRecord], payloads: bool = True, open_outcome: str = "") -> None:
-        resource = b""
-        with open(self.path, "ab", buffering=1 << 20) as file:
-            for span in spans:
-                resource = resource or dump_json(span.resource)  # the same for a whole segment
-                outcome = open_outcome if span.end_ns is None and open_outcome else span.outcome
-                line = _staged_line(segment, span, outcome, resource, payloads)
-                self._longest_line = max(self._longest_line, len(line))
-                file.write(line)
+def stored_rows(live: Path, compacted: Sequence[Segment]) -> str:
+    """Every row, with payloads only where they are whole."""
+    files = {format: [each.path for each in compacted if each.format == format] for format in (1, 2)}
+    query = f"FROM read_parquet({file_list([live, *files[2]])})"
+    return f"{query} UNION ALL BY NAME FROM read_parquet({file_list(files[1])})" if files[1] else query
 
-    def query(self) -> str:
-        columns = ", ".join(f"{name}: 'VARCHAR'" for name in ("fields", *_TEXT_COLUMNS))
-        promoted_types = literal(orjson.dumps(dict(_PROMOTED.values())).decode())
-        promoted = ", ".join(f'promoted."{key}" AS {name}' for name, (key, _) in _PROMOTED.items())
-        return f"""
-            SELECT fixed.*, {promoted}, {", ".join(_TEXT_COLUMNS)}
-            FROM (
-                SELECT json_transform(fields, {literal(orjson.dumps(_FIELDS).decode())}) AS fixed,
-                       json_transform(attributes, {promoted_types}) AS promoted, *
-                FROM read_csv({file_list([self.path])}, columns = {{{columns}}}, delim = '\t', quote = '', escape = '',
-                              header = false, auto_detect = false, new_line = '\\n', parallel = false,
-                              max_line_size = {self._longest_line + 16},
-                              buffer_size = {max(4 * self._longest_line, 4 << 20)})
-            )"""
+
+def sharing_rows(stored: str) -> str:
+    """The rows whose payloads are templates, with those made whole."""
+    own = [name for name in PROMOTED if name not in CARRIED]
+    fixed = ", ".join(f"fixed.{name}" for name in _FIELDS if name not in ("segment", "trace_id"))
+    chosen = """flatten([pieces[split_part(run, ':', 2)::INTEGER + 1 : split_part(run, ':', 3)::INTEGER]
+                         FOR run IN string_split(part[2:], ' ')])"""
+    whole = f"""array_to_string([CASE
+        WHEN place % 2 = 1 THEN part
+        WHEN part[1] = '[' THEN '[' || array_to_string({chosen}, ',') || ']'
+        ELSE '"' || array_to_string({chosen}, '') || '"' END
+        FOR part, place IN string_split(pieces[fixed.payloads_at + 1], chr(1))], '')"""
+    return f"""
+        SELECT segment, trace_id, resource, {", ".join(CARRIED)}, {_promoted(own)}, copy[2] AS attributes,
+               {fixed}, {whole} AS payloads
+        FROM (
+            SELECT *, {_parsed("copy[1]", "copy[2]", own)} FROM (
+                SELECT segment, trace_id, resource, {", ".join(CARRIED)}, pieces,
+                       string_split(unnest(string_split(sharing_rows, chr(29))), chr(28)) AS copy
+                FROM {stored} WHERE sharing_rows IS NOT NULL))"""

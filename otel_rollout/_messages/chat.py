@@ -99,7 +99,9 @@ class Draft:
         data = first(fields, "data", "base64", "content")
         data = base64.b64encode(data).decode() if isinstance(data, bytes) else string(data)
         # The encoder keeps only the printed beginning of bytes, which is no image.
-        if not url and data and not data.startswith(("b'", 'b"')):
+        if not url and data.startswith("data:image/"):  # the encoder's form of an image file's bytes
+            url = data
+        elif not url and data and not data.startswith(("b'", 'b"')):
             media_type = string(first(fields, "media_type", "mime_type", "mimeType")) or "image/*"
             url = f"data:{media_type};base64,{data.replace('-', '+').replace('_', '/')}"
         if url := string(url):
@@ -225,6 +227,31 @@ def read_messages(values: Sequence[Any]) -> list[Message]:
             if isinstance(value, str):
                 messages[-1] = raw_message(value) if value.startswith("[cut: ") else {"role": "user", "content": value}
     return messages + (turn.messages() if turn else [])
+
+
+class ChatReader:
+    """`read_messages` for a rollout's calls, most of which begin with the messages of the call before."""
+
+    def __init__(self) -> None:
+        self._values: list[Any] = []
+        self._messages: list[Message] = []
+
+    def __call__(self, values: Sequence[Any]) -> list[Message]:
+        known = len(self._values)
+        if values[:known] != self._values:
+            self._values, self._messages, known = [], [], 0
+        # The items of a Responses turn are read together, and the next call may add to them.
+        settled = len(values)
+        while settled > known and _may_join_a_turn(values[settled - 1]):
+            settled -= 1
+        self._values += values[known:settled]
+        self._messages += read_messages(values[known:settled])
+        return self._messages + read_messages(values[settled:])
+
+
+def _may_join_a_turn(value: Any) -> bool:
+    fields = members(value)
+    return fields.get("type") == "message" or _is_responses_item(fields)
 
 
 def read_parts(role: str, content: Any) -> list[Message]:

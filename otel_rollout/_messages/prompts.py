@@ -1,5 +1,6 @@
 """Finds the prompt, the model and the token limit among a call's arguments."""
 
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from otel_rollout._messages.chat import is_message, read_messages, read_parts
@@ -25,6 +26,8 @@ _NOT_PROMPTS = ("tools", "functions", "response_format", "metadata", "stop", "pr
 
 # Arguments that have none of these names tell `read_request` nothing.
 REQUEST_ARGUMENTS = frozenset(("model", "model_name", *_LIMITS, *_LIMITS_ELSEWHERE, *_OPTIONS))
+
+Reader = Callable[[Sequence[Any]], list[Message]]
 
 
 class Request(NamedTuple):
@@ -71,11 +74,11 @@ def _scopes(arguments: dict[str, Any]) -> list[dict[str, Any]]:
     return scopes
 
 
-def _as_chat(value: Any) -> list[Message] | None:
+def _as_chat(value: Any, read: Reader) -> list[Message] | None:
     values = items(value)
     if len(values) == 1 and items(values[0]) and not is_message(values[0]):  # a batch of one
         values = values[0]
-    return read_messages(values) if values and (is_message(values[0]) or is_message(values[-1])) else None
+    return read(values) if values and (is_message(values[0]) or is_message(values[-1])) else None
 
 
 def _as_turn(name: str, value: Any) -> list[Message] | None:
@@ -90,14 +93,14 @@ def _as_turn(name: str, value: Any) -> list[Message] | None:
     return None
 
 
-def _find_chat(scopes: list[dict[str, Any]]) -> list[Message] | None:
+def _find_chat(scopes: list[dict[str, Any]], read: Reader) -> list[Message] | None:
     for scope in scopes:
         for name in _CHATS:
-            if chat := _as_chat(scope.get(name)):
+            if chat := _as_chat(scope.get(name), read):
                 return chat
     for scope in scopes:
         for name, value in scope.items():
-            if name not in _NOT_PROMPTS and (chat := _as_chat(value)):
+            if name not in _NOT_PROMPTS and (chat := _as_chat(value, read)):
                 # As in chat(history, message).
                 return chat + (_find_turn([scope], ("prompt", *_QUESTIONS)) or [] if "history" in str(name) else [])
     return None
@@ -107,12 +110,12 @@ def _find_turn(scopes: list[dict[str, Any]], names: tuple[str, ...]) -> list[Mes
     return next((turn for scope in scopes for name in names if (turn := _as_turn(name, scope.get(name)))), None)
 
 
-def read_prompt(arguments: Any, output: Any = None) -> list[Message]:
+def read_prompt(arguments: Any, output: Any = None, read: Reader = read_messages) -> list[Message]:
     """`output` supplies the text of a prompt that was given as token ids."""
     if not isinstance(arguments, dict):
         arguments = {} if arguments is None else {"prompt": arguments}
     scopes = _scopes(arguments)
-    messages = _find_chat(scopes)
+    messages = _find_chat(scopes, read)
     if messages is None and (decoded := string(members(output).get("prompt_text"))):
         return [text_message("user", decoded)]
     echoed = {"prompt": string(members(output).get("prompt"))}

@@ -7,9 +7,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from otel_rollout._base import keys
+from otel_rollout._messages.chat import ChatReader
 from otel_rollout._messages.foreign_spans import read_foreign_span
 from otel_rollout._messages.message import Message, is_raw, raw_message, text_message
-from otel_rollout._messages.prompts import ID_ARGUMENTS, read_prompt
+from otel_rollout._messages.prompts import ID_ARGUMENTS, Reader, read_prompt
 from otel_rollout._messages.replies import Choices, read_reply
 from otel_rollout._messages.threads import Entry, Threads
 from otel_rollout._messages.values import first, items, members, string
@@ -56,6 +57,14 @@ def _only_ids(messages: Sequence[Message], holder: Any, names: Sequence[str]) ->
     return len(messages) == 1 and is_raw(messages[0]) and bool(items(first(members(holder), *names)))
 
 
+def _with_few_ids(arguments: Any) -> Any:
+    """A prompt of ids is never shown as such, so printing all of them would be wasted."""
+    if type(arguments) is not dict:
+        return arguments
+    long = {name: ids[:8] for name in ID_ARGUMENTS if len(ids := items(arguments.get(name))) > 64}
+    return arguments | long if long else arguments
+
+
 def _whole_text(pieces: Any) -> Any:
     """Some generators yield all the text so far each time."""
     if len(items(pieces)) > 2 and all(isinstance(each, str) for each in pieces):
@@ -65,12 +74,12 @@ def _whole_text(pieces: Any) -> Any:
     return pieces
 
 
-def _read_call(span: SpanData) -> _Call:
+def _read_call(span: SpanData, read: Reader) -> _Call:
     if span.events is not None:
         foreign = read_foreign_span(span.attributes, span.events)
         return _Call(foreign.prompt, foreign.choices)
     output, fields = span.output, members(span.output)
-    prompt = read_prompt(span.input, output)
+    prompt = read_prompt(_with_few_ids(span.input), output, read)
     is_text_stream = span.attributes.get(keys.REQUEST_STREAM) and items(output) and isinstance(output[0], str)
     if is_text_stream:
         choices = read_reply(_whole_text(output), prompt, isinstance(_whole_text(output), list))
@@ -98,6 +107,7 @@ class RolloutThreads:
     def __init__(self) -> None:
         self.threads = Threads()
         self.first_prompt: list[Message] = []
+        self._readers = {POLICY: ChatReader(), JUDGE: ChatReader()}
         self._begins_with_ids = False
         # Spans that have a model call inside, and those whose reply such a call has given.
         self._around_calls: set[str] = set()
@@ -123,7 +133,7 @@ class RolloutThreads:
     def _each_request_once(self, spans: list[SpanData]) -> dict[str, _Call]:
         """Of nested llm spans the innermost is nearest to the model, but only the outer one may be readable."""
         outer_ids = {span.span_id: span.outer_ids for span in spans if span.kind == "llm"}
-        calls = {span.span_id: _read_call(span) for span in spans if span.kind == "llm"}
+        calls = {span.span_id: _read_call(span, self._readers[span.source]) for span in spans if span.kind == "llm"}
         calls = {span_id: call for span_id, call in calls.items() if call.prompt or call.choices}
         inside: dict[str, list[str]] = {}
         for span_id in calls:

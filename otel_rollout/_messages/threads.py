@@ -38,6 +38,17 @@ class _Node:
         self.children: dict[Key, _Node] = {}
         self.threads: list[_Thread] = []
 
+    def follow(self, keys: Sequence[Key], known: int) -> "tuple[_Node, int, _Thread | None, int]":
+        """From here, which is `known` keys in: the last node on the way and its depth, and the last thread and its."""
+        node, thread, continued = self, None, 0
+        for key in keys[known:]:
+            if (child := node.children.get(key)) is None:
+                break
+            node, known = child, known + 1
+            if node.threads:
+                thread, continued = node.threads[0], known
+        return node, known, thread, continued
+
     def extended(self, keys: Sequence[Key]) -> "_Node":
         node = self
         for key in keys:
@@ -66,7 +77,10 @@ class _Thread:
 class _Source:
     def __init__(self) -> None:
         self.root = _Node()
+        # The last call's prompt: its keys, its messages, and where it ends.
         self.previous_prompt: list[Key] = []
+        self.previous_messages: Sequence[Message] = []
+        self.previous_node = self.root
         self.shown: set[Key] = set()
         self.neighbours: set[tuple[Key | None, Key]] = set()
         # Threads whose last reply no prompt has repeated, the latest last.
@@ -119,14 +133,15 @@ class Threads:
 
         Text between two replies in a plain-text prompt gets `between_role`, or `tool` if a tool ran meanwhile.
         """
-        state, keys = self._sources[source], [_key(message) for message in prompt]
-        node, known, thread, continued = state.root, 0, None, 0
-        for key in keys:
-            if (child := node.children.get(key)) is None:
-                break
-            node, known = child, known + 1
-            if node.threads:
-                thread, continued = node.threads[0], known
+        state = self._sources[source]
+        # Most prompts repeat the last one, whose keys and path are known.
+        repeated = (
+            len(state.previous_messages) if prompt[: len(state.previous_messages)] == state.previous_messages else 0
+        )
+        keys = state.previous_prompt[:repeated] + [_key(message) for message in prompt[repeated:]]
+        node, known, thread, continued = state.previous_node.follow(keys, repeated) if repeated else (None, 0, None, 0)
+        if node is None or thread is None:
+            node, known, thread, continued = state.root.follow(keys, 0)
         if any(key[0] == "assistant" for key in keys[continued:known]):
             thread = None  # another thread with the same beginning has shown those turns
         earlier: _Thread | None
@@ -147,7 +162,6 @@ class Threads:
         is_like_previous = len(keys) == len(state.previous_prompt) and keys != state.previous_prompt
         if thread is None and not new and is_like_previous and all(key[0] != "assistant" for key in keys):
             new = [prompt[-1]]
-        state.previous_prompt = keys
         if earlier is not None:
             self._answered(state, earlier)
         elif state.waiting and (latest := state.waiting[-1]).tool_results:
@@ -157,6 +171,7 @@ class Threads:
         self.size += sum(_NODE_BYTES + len(key[1]) for key in keys[known:]) + 8 * len(segments) * (thread is None)
         self.size += sum(len(str(each["content"])) for part in (new, *choices) for each in part)
         node, entries = node.extended(keys[known:]), []
+        state.previous_prompt, state.previous_messages, state.previous_node = keys, prompt, node
         for choice in choices or [()]:
             if thread is None:
                 self._threads.append(thread := _Thread(len(self._threads), source))

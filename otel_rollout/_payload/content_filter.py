@@ -7,7 +7,8 @@ import orjson
 
 from otel_rollout._base import keys
 from otel_rollout._base.interruptions import ignoring
-from otel_rollout._payload.encoder import MASK_FAILED, Encoder, JsonText
+from otel_rollout._payload.encoder import MASK_FAILED, Encoder
+from otel_rollout._payload.json_text import JsonText, SharedJson
 from otel_rollout._payload.secrets import MASK
 from otel_rollout._payload.shapes import KEPT, LISTED
 from otel_rollout._payload.walk import clean_text
@@ -74,7 +75,7 @@ class ContentFilter:
         secrets, has_mask = self._secrets, self._encoder.mask is not None
         for key, value in attrs.items():
             verdict = secrets[key]
-            if isinstance(value, JsonText | FilteredText):
+            if isinstance(value, JsonText | SharedJson | FilteredText):
                 result[key] = value
             elif type(value) in _SCALARS or isinstance(value, _SCALARS):
                 hidden = verdict == LISTED and not key.startswith(keys.REWARD)

@@ -9,24 +9,15 @@ import orjson
 from otel_rollout._base.interruptions import reraise_interruption
 from otel_rollout._base.log import warn_once
 from otel_rollout._payload import budget
+from otel_rollout._payload.history import History
+from otel_rollout._payload.json_text import CutJsonText, JsonText, Payload, SharedJson
 from otel_rollout._payload.secrets import SecretKeys
+from otel_rollout._payload.sharing_walk import SharingWalk
 from otel_rollout._payload.truncation import TEXT, LongField, share_out
 from otel_rollout._payload.walk import TooBig, Walk
 
 MASK_FAILED = "[not recorded: the mask function failed]"
 _USUAL_LIMIT = 8 << 20
-
-
-class JsonText(str):
-    """Text that this module made: valid JSON on one line, which the journal stores without escaping it again."""
-
-    __slots__ = ()
-
-
-class CutJsonText(JsonText):
-    """JSON text from which something was cut to meet the limit on size or on time."""
-
-    __slots__ = ()
 
 
 class Encoder:
@@ -49,6 +40,8 @@ class Encoder:
         self.secrets = SecretKeys(mask_keys, keep_keys) if secrets is None else secrets
         self.mask = mask
         self._quiet = quiet
+        # False where others read our spans in this process, since they could not put an image back.
+        self.takes_image_text = True
         # Whoever raises the limit asks for larger payloads, and so for the time that they take.
         self._work = budget.TOTAL * max(limit, _USUAL_LIMIT) // _USUAL_LIMIT * (1 if hurried else 200)
 
@@ -58,6 +51,52 @@ class Encoder:
             return text
         result = self.encode_unmasked(self.apply_mask(orjson.loads(text.encode())))
         return CutJsonText(result) if isinstance(text, CutJsonText) else result
+
+    def encode_for_journal(
+        self, value: object, history: History | None = None, ids_and_copy: Any = None, masks: bool = True
+    ) -> Payload:
+        """Takes images out, and refers to what `history` has. Without `masks`, the user's function is not applied."""
+        if self.mask is not None and masks:
+            return self._masked_for_journal(value, history)
+        walk = SharingWalk(self.limit, self.secrets, self._work)
+        walk.history = history
+        walk.limit = self.limit
+        if ids_and_copy:
+            walk.ids_and_copy = ids_and_copy
+        if not self.takes_image_text:
+            walk.takes_image_text = False
+        try:
+            data = orjson.dumps(walk.value(value))
+            if not (walk.needs or walk.found_images or walk.cut) and len(data) <= self.limit:
+                return JsonText(data, "utf-8")
+            if (size := len(data) + walk.saved) <= self.limit:
+                if walk.out_of_work:
+                    self._advise()
+                if not (walk.needs or walk.found_images):
+                    return CutJsonText(data, "utf-8")
+                return SharedJson(data, walk.needs, size, walk.added, walk.cut, walk.found_images)
+        except TooBig:
+            pass
+        finally:
+            if walk.added and history is not None:
+                history.size += walk.added
+        if walk.found_images and history is not None:  # its pieces name images that will not be stored
+            history.reset(self.secrets)
+        return self._too_big(value, walk)
+
+    def _masked_for_journal(self, value: object, history: History | None) -> Payload:
+        """The mask function sees names in place of images, and an image is stored only if its name is left."""
+        first = self.encode_for_journal(value, masks=False)
+        result = self.encode_for_journal(self.apply_mask(orjson.loads(first.whole().encode())), history, masks=False)
+        if not (first.is_cut or isinstance(first, SharedJson)):
+            return result
+        if not isinstance(result, SharedJson):
+            result = SharedJson(data := result.encode(), {}, len(data), 0, result.is_cut, ())
+        result.is_cut |= first.is_cut
+        if isinstance(first, SharedJson):
+            text = result.whole()
+            result.images = [*result.images, *(image for image in first.images if image.digest in text)]
+        return result
 
     def apply_mask(self, value: Any) -> Any:
         """What the user's mask function makes of a private copy, or MASK_FAILED."""
@@ -81,6 +120,9 @@ class Encoder:
                 return CutJsonText(data, "utf-8")
         except TooBig:
             pass
+        return self._too_big(value, walk)
+
+    def _too_big(self, value: object, walk: Walk) -> CutJsonText:
         if self.limit >= _USUAL_LIMIT:
             self._advise()
         return CutJsonText(self._cut(value, walk.work), "utf-8")

@@ -24,6 +24,7 @@ from otel_rollout._payload.number_lists import non_finite_name as non_finite_nam
 from otel_rollout._payload.secret_text import TooCostly
 from otel_rollout._payload.secrets import MASK, SecretKeys
 from otel_rollout._payload.shapes import KEPT
+from otel_rollout._payload.snapshots import has_fields
 from otel_rollout._payload.truncation import FLOATS, INTEGERS, TEXT, LongField, cut_mark
 from otel_rollout._payload.weight import Look
 
@@ -38,7 +39,7 @@ _SHORT = 16  # shorter text can give a credential only after "=" or ":"
 _FEW = 32
 _MAX_MESSAGE = 50_000
 _MAX_ROLLOUT = 1 << 18
-_OVERLAP = 700  # masked beyond a cut, so that the cut cannot hide what gives a credential away
+OVERLAP = 700  # masked beyond a cut, so that the cut cannot hide what gives a credential away
 
 _may_give_a_credential = re.compile("[:=_'\"BJ-]").search
 
@@ -67,6 +68,7 @@ class Walk:
     # Defaults on the class, since most walks are tiny and never touch them.
     cut = False
     out_of_work = False
+    shortest_chat = _FEW + 1
     number_credit = budget.ROLLOUT
     _long_text_credit = budget.LONG_TEXTS
     _text_credit = 0
@@ -152,14 +154,22 @@ class Walk:
                 return self._long_field(text, TEXT, (len(orjson.dumps(sample)) - 2) / len(sample))
         elif size > self.room and (self.room < self.work // 4 or self._text_credit > 0):
             raise TooBig  # with more room than that, it is the work that cuts it
-        if size > _MAX_REPR and (size > _MAX_MESSAGE or self._text_credit <= 0):
-            before, credit = self.work, self._long_text_credit if size > _MAX_MESSAGE else 0
-            self.work += credit
-            text = self.beginning_of_text(text, size)
-            self._long_text_credit -= min(before + credit - self.work, credit)
-            self.work = min(self.work, before)
-            self.room -= len(text) + 3
-            return text
+        return self._long_text(text) if size > _MAX_REPR else self._whole_text(text)
+
+    def _long_text(self, text: str) -> Any:
+        size = len(text)
+        if size <= _MAX_MESSAGE and self._text_credit > 0:
+            return self._whole_text(text)
+        before, credit = self.work, self._long_text_credit if size > _MAX_MESSAGE else 0
+        self.work += credit
+        text = self.beginning_of_text(text, size)
+        self._long_text_credit -= min(before + credit - self.work, credit)
+        self.work = min(self.work, before)
+        self.room -= len(text) + 3
+        return text
+
+    def _whole_text(self, text: str) -> str:
+        size = len(text)
         self.room -= size + 3
         if (cost := self._secrets.harmless.get(hash(text))) is None:
             text, cost = self._secrets.scan(text)
@@ -178,7 +188,7 @@ class Walk:
         if count > _MAX_REPR and count * (rate + 1) > self.work:
             count = self._affordable(count, rate + budget.SCANNED_CHARACTER)
         while True:
-            shown = text if count >= len(text) else text[: count + _OVERLAP]
+            shown = text if count >= len(text) else text[: count + OVERLAP]
             allowance = math.inf if count <= _MAX_REPR else max(self.work - count * rate, 10 * budget.REPR)
             try:
                 cost = self._secrets.harmless.get(hash(shown))
@@ -334,15 +344,24 @@ class Walk:
             if not self.cutting:
                 if count * 2 > self.room:
                     raise TooBig
-                return self.beginning_of_numbers(items, count)
+                return self._numbers(items)
             self.work -= 40 * CONTAINER
             if count > _LONG and (sample := number_list_json(items[:: count // _LONG])[0]):
                 return self._long_field(
                     items, FLOATS if b"." in sample else INTEGERS, len(sample) / (sample.count(b",") + 1)
                 )
-        if _FEW < count <= 2 * self._chat_credit and _is_message(items[0]) and _is_message(items[-1]):
-            return self._chat(items)
-        return self._items(items)
+        is_chat = count > _FEW or (count >= self.shortest_chat and _is_record(items[0]) and _is_record(items[-1]))
+        return (
+            self._messages(items)
+            if is_chat and _is_message(items[0]) and _is_message(items[-1])
+            else self._items(items)
+        )
+
+    def _numbers(self, items: Any) -> Any:
+        return self.beginning_of_numbers(items, len(items))
+
+    def _messages(self, items: Any) -> Any:
+        return self._chat(items) if _FEW < len(items) <= 2 * self._chat_credit else self._items(items)
 
     def _chat(self, messages: Any) -> list[Any]:
         texts = [each.get("content") for each in messages[::_FEW] if type(each) is dict]
@@ -457,6 +476,9 @@ class Walk:
         return self._sequence(values) if type(values) is list else self.value(values)
 
     def _image(self, value: Any) -> Any:
+        return self._image_fields(value)
+
+    def _image_fields(self, value: Any) -> Any:
         return self.value(arrays.describe_image(value))
 
     def _mapping(self, mapping: Any) -> Any:
@@ -495,14 +517,15 @@ class Walk:
             return self.value(int(value) if bits < 64 else str(value))
         if isinstance(value, bytes | bytearray | memoryview):
             self.work -= budget.REPR
-            if isinstance(value, memoryview):
-                value = value.cast("B")
-            missing = len(value) - _MAX_BYTES_SHOWN
-            shown = repr(bytes(value[:_MAX_BYTES_SHOWN]))
-            return self._text(shown + (self._mark(missing, "bytes") if missing > 0 else ""))
+            return self._bytes(value.cast("B") if isinstance(value, memoryview) else value)
         if isinstance(value, uuid.UUID):
             return self._text(str(value))
         return self.value(os.fspath(value) if isinstance(value, os.PathLike) else value.isoformat())
+
+    def _bytes(self, value: Any) -> Any:
+        missing = len(value) - _MAX_BYTES_SHOWN
+        shown = repr(bytes(value[:_MAX_BYTES_SHOWN]))
+        return self._text(shown + (self._mark(missing, "bytes") if missing > 0 else ""))
 
     def _printed(self, value: Any) -> Any:
         kind, look = type(value), Look()
@@ -515,10 +538,10 @@ class Walk:
             text = repr(value)
         finally:
             self._charge_call(kind, watch.lap())
-        shown, cost = self._secrets.scan(text[: _MAX_REPR + _OVERLAP], printed=True)
+        shown, cost = self._secrets.scan(text[: _MAX_REPR + OVERLAP], printed=True)
         self.work -= cost
         if len(text) > _MAX_REPR:
-            shown = shown[: max(len(shown) - min(len(text) - _MAX_REPR, _OVERLAP), 0)]
+            shown = shown[: max(len(shown) - min(len(text) - _MAX_REPR, OVERLAP), 0)]
             shown += self._mark(len(text) - _MAX_REPR, "characters")
         return self._text(shown)
 
@@ -555,9 +578,14 @@ class Walk:
             self._object_depth -= 1
 
 
+def _is_record(item: Any) -> bool:
+    return type(item) is dict or has_fields(type(item))
+
+
 def _is_message(item: Any) -> bool:
     fields = item if isinstance(item, dict) else getattr(item, "__dict__", None) or getattr(item, "__slots__", ())
-    return "role" in fields or "content" in fields or "from" in fields
+    # The Responses API's tool calls and results have no role.
+    return "role" in fields or "content" in fields or "from" in fields or "call_id" in fields
 
 
 def _seem_numbers(items: Any) -> bool:

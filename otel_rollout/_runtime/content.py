@@ -6,10 +6,15 @@ from typing import Any
 from otel_rollout._base.settings import Settings
 from otel_rollout._payload.content_filter import ContentFilter
 from otel_rollout._payload.encoder import Encoder
+from otel_rollout._payload.history import History
+from otel_rollout._payload.json_text import Payload
 from otel_rollout._runtime.decoder import Decoder
 
 
 class ContentPolicy:
+    # Whether payloads go to a journal, and whether other processors or exporters in this process read them too.
+    has_journal = has_other_readers = False
+
     def __init__(self, settings: Settings) -> None:
         self.decoder = Decoder()
         self.adjust(settings)
@@ -21,8 +26,15 @@ class ContentPolicy:
         self.encoder = Encoder(limit, settings.mask_keys, mask, settings.keep_keys)
         # For the decoder's thread, which need not hurry.
         self.background_encoder = Encoder(limit, mask=mask, secrets=self.encoder.secrets, quiet=True, hurried=False)
+        self.encoder.takes_image_text = self.background_encoder.takes_image_text = not self.has_other_readers
         self.content_filter = ContentFilter(self.encoder, settings.capture_content)
         self.pause_payloads(False)
+
+    def encode(self, value: object, history: History | None = None, ids_and_copy: Any = None) -> Payload:
+        """A span's input or output."""
+        if self.has_journal:
+            return self.encoder.encode_for_journal(value, history, ids_and_copy)
+        return self.encoder.encode(value)
 
     def pause_payloads(self, is_paused: bool) -> None:
         """For as long as the disk has no room for them."""

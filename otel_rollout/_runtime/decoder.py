@@ -12,13 +12,14 @@ from typing import NamedTuple
 from otel_rollout._base.guard import guarded
 from otel_rollout._base.interruptions import reraise_interruption
 from otel_rollout._base.log import warn_once
+from otel_rollout._payload.json_text import Payload
 
 _MAX_QUEUED_TOKENS = 4_000_000
 
 
 class DecodedText(NamedTuple):
-    input: bytes = b""
-    output: bytes = b""
+    input: Payload | None = None
+    output: Payload | None = None
     # The output replaces the span's, instead of adding members to it.
     whole: bool = False
 

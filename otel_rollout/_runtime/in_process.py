@@ -16,7 +16,7 @@ from otel_rollout._base.log import warn
 from otel_rollout._export.sdk_spans import filtered_status
 from otel_rollout._journal.span_record import merge_text
 from otel_rollout._payload.content_filter import ContentFilter
-from otel_rollout._payload.encoder import JsonText
+from otel_rollout._payload.json_text import JsonText
 from otel_rollout._runtime.content import ContentPolicy
 from otel_rollout._runtime.decoder import DecodedText
 
@@ -42,8 +42,9 @@ class _Counting(SpanExporter):
 
 def _with_text(span: ReadableSpan, text: DecodedText) -> ReadableSpan:
     attributes = dict(span.attributes or {})
-    output = text.output if text.whole else merge_text(str(attributes.get(keys.OUTPUT, "")).encode(), text.output)
-    for key, payload in ((keys.INPUT, text.input), (keys.OUTPUT, output)):
+    input, output = (each.whole().encode() if each else b"" for each in (text.input, text.output))
+    output = output if text.whole else merge_text(str(attributes.get(keys.OUTPUT, "")).encode(), output)
+    for key, payload in ((keys.INPUT, input), (keys.OUTPUT, output)):
         if payload:
             attributes[key] = JsonText(payload, "utf-8")
     return _changed(span, attributes=attributes)

@@ -13,11 +13,11 @@ from otel_rollout._base import keys
 from otel_rollout._base.guard import guarded
 from otel_rollout._base.interruptions import ignoring, is_interruption, reraise_interruption
 from otel_rollout._base.launch import RunRef
-from otel_rollout._export.sdk_spans import filtered_status, plain_events, plain_links, span_extras, take_payload
+from otel_rollout._export.sdk_spans import filtered_status, plain_events, plain_links, span_extras
 from otel_rollout._journal.formats import OpenSegment, Writer
 from otel_rollout._journal.span_record import STATUS_ERROR
 from otel_rollout._messages.foreign_spans import attributes_in_our_terms, foreign_kind
-from otel_rollout._payload.encoder import JsonText
+from otel_rollout._payload.json_text import ExpandedJson, JsonText, SharedJson
 from otel_rollout._runtime.content import ContentPolicy
 from otel_rollout._runtime.decoder import DecodedText
 from otel_rollout._runtime.otel_private import attributes_keep_their_class, attributes_of, has_events_or_links
@@ -34,6 +34,23 @@ def _with_payloads_marked(attributes: dict[str, Any]) -> dict[str, Any]:
         with ignoring(ValueError, KeyError, TypeError):
             attributes[key] = JsonText(orjson.dumps(orjson.loads(attributes[key])), "utf-8")
     return attributes
+
+
+def _as_stored(payload: Any) -> bytes | SharedJson | None:
+    """None for what is no payload of ours. Another library's value under the same key may not be JSON."""
+    if isinstance(payload, JsonText):
+        return payload.shared if type(payload) is ExpandedJson else payload.encode()
+    return payload if type(payload) is SharedJson else None
+
+
+def _take_payload(attributes: dict[str, Any], key: str) -> bytes | SharedJson:
+    if type(payload := attributes.get(key)) is JsonText:
+        del attributes[key]
+        return payload.encode()
+    if payload is None or (stored := _as_stored(payload)) is None:
+        return b""
+    del attributes[key]
+    return stored
 
 
 class JournalProcessor(SpanProcessor):
@@ -118,12 +135,14 @@ class JournalProcessor(SpanProcessor):
             if parent_id is not None:
                 header["parent"] = f"{parent_id:016x}"
         header["attributes"] = plain = attributes.copy()
-        input = take_payload(plain, keys.INPUT)
+        input = _take_payload(plain, keys.INPUT)
         segment = None
         try:
             segment = writer.hold(parent[2] if parent and parent[1] is writer else None)
             self._started[span_id] = (run_writer, writer, segment, ids, header["name"], attributes)
             segment.write_start(ids, header, input)
+            if type(input) is SharedJson and input.images:
+                run_writer.images.store_later(input.images, segment, self._content.decoder)
         except BaseException as error:
             if is_interruption(error) or not isinstance(error, OSError):
                 # The caller will never get this span, so it must not stay open.
@@ -145,6 +164,10 @@ class JournalProcessor(SpanProcessor):
                 changed = {key: value for key, value in attributes.items() if at_start.get(key) is not value}
                 if keys.KIND in at_start:
                     changed = _with_payloads_marked(changed)
+                    if type(input := changed.get(keys.INPUT)) is ExpandedJson and input.shared is at_start.get(
+                        keys.INPUT
+                    ):
+                        del changed[keys.INPUT]
                 changed = self._content.content_filter.attributes(changed)
                 if keys.KIND not in at_start:
                     with guarded:
@@ -174,24 +197,37 @@ class JournalProcessor(SpanProcessor):
             self._started.pop(span_id, None)
             return
         run_writer, writer, segment, ids, _, _ = started
-        input = take_payload(changed, keys.INPUT) if keys.INPUT in changed else b""
-        output = take_payload(changed, keys.OUTPUT)
-        job = self._content.decoder.jobs.get(span_id)
+        input = _take_payload(changed, keys.INPUT) if keys.INPUT in changed else b""
+        output = _take_payload(changed, keys.OUTPUT)
+        decoder = self._content.decoder
+        for payload in (input, output):
+            if type(payload) is SharedJson and payload.images:
+                run_writer.images.store_later(payload.images, segment, decoder)
+        job = decoder.jobs.get(span_id)
+        if job is None and run_writer.images.waiting:
+            # The span may name one of them. Its text, though there is none, tells the sender that they are stored.
+            job = decoder.promise(span_id, 0, DecodedText)
+            submits = job is not None
+        else:
+            submits = False
         header = {"time": end_ns, "attributes": changed}
         if rare_fields:
             header |= rare_fields
+        written = job
         try:
             segment.write_end(ids, header, input, output, job is not None)
         except OSError as error:
             reraise_interruption(error)
             run_writer.count_drop(error)
-            job = None
+            written = None
         if self._started.pop(span_id, None) is None:  # another thread has ended it too
             writer.counts_are_exact = False
-        elif job:
-            job.listeners.append(_text_writer(writer, segment, ids))
+        elif written:
+            written.listeners.append(_text_writer(run_writer, writer, segment, ids))
         else:
             writer.release(segment)
+        if submits and job:
+            decoder.submit(job)
 
     def _rare_fields(self, span: Any, name_at_start: str) -> dict[str, Any]:
         fields: dict[str, Any] = {}
@@ -212,12 +248,17 @@ class JournalProcessor(SpanProcessor):
         return True
 
 
-def _text_writer(writer: Writer, segment: OpenSegment, ids: bytes) -> Callable[[DecodedText], None]:
+def _text_writer(
+    run_writer: RunWriter, writer: Writer, segment: OpenSegment, ids: bytes
+) -> Callable[[DecodedText], None]:
     def write(text: DecodedText) -> None:
         try:
             if not writer.closed:
+                stored = [_as_stored(payload) or b"" for payload in (text.input, text.output)]
+                for image in (image for each in stored if type(each) is SharedJson for image in each.images):
+                    run_writer.images.store(image, segment)
                 with ignoring(OSError):  # the span and its ids are there; the next span's write reports the disk
-                    segment.write_text(ids, *text)
+                    segment.write_text(ids, stored[0], stored[1], text.whole)
         finally:
             writer.release(segment)
 

@@ -14,6 +14,7 @@ from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace.sampling import ALWAYS_ON
 
 from otel_rollout._base.interruptions import ignoring
+from otel_rollout._payload.json_text import SharedJson
 
 (SPAN_KEY,) = trace.set_span_in_context(trace.INVALID_SPAN, Context())
 
@@ -100,6 +101,9 @@ class LazySpan(sdk.Span):
         # With setdefault two threads may do this at once, and it takes no lock that a fork could catch held.
         for key, value in at_start.items():
             self.late_attributes.setdefault(key, value)
+        for key, value in list(self.late_attributes.items()):
+            if type(value) is SharedJson:
+                self.late_attributes[key] = value.whole()
         for key, value in vars(stock).items():
             vars(self).setdefault(key, value)
         self.is_built = True

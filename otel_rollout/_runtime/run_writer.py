@@ -22,6 +22,7 @@ from otel_rollout._delivery.wait import Delivery
 from otel_rollout._journal.files import make_folder, network_file_system, read_json, write_json_if_first
 from otel_rollout._journal.formats import Writer
 from otel_rollout._journal.layout import LaunchDir, RunDir, RunError
+from otel_rollout._runtime.image_writer import ImageWriter
 from otel_rollout._runtime.run_plan import RunPlan
 
 _WATCH_S = 1
@@ -43,6 +44,7 @@ class RunWriter:
         self.host = run.host()
         self.launch = LaunchDir(self.host, plan.claim().id)
         self.journal: Writer | None = None
+        self.images = ImageWriter(self.host)
         self.dropped = 0
         self._deleted_spans = 0
         self._plan = plan

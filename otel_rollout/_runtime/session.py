@@ -62,14 +62,15 @@ class Session:
         self.provider = options.provider or own_provider(service_name, run_id, settings.global_provider)
         self.recorder = Recorder(self.provider.get_tracer(keys.LIBRARY), settings)
         self.recorder.begin_rollout = self._begin_rollout
+        self.recorder.has_journal = True
+        self.recorder.has_other_readers = bool(options.provider or objects or settings.global_provider)
         self.adjust(options)
 
         self._journals = [JournalProcessor(self.writer, self.recorder)]
         self._in_process = [InProcessExport(exporter, self.recorder) for exporter in objects]
         for processor in (*self._journals, *self._in_process):
             self.provider.add_span_processor(processor)
-        has_other_readers = options.provider or objects or settings.global_provider
-        if not has_other_readers and self.provider.sampler is ALWAYS_ON and lazy_spans_work():
+        if not self.recorder.has_other_readers and self.provider.sampler is ALWAYS_ON and lazy_spans_work():
             self.recorder.lazy_tracer = LazyTracer(self.recorder.tracer, self._journals[0])
         self._watched_provider: object = self.provider
         if settings.global_provider and application_provider() is None:

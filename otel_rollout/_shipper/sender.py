@@ -11,8 +11,9 @@ from otel_rollout._delivery.sampling import FailedRollouts, is_picked
 from otel_rollout._export.backend import Backend
 from otel_rollout._export.errors import Unavailable
 from otel_rollout._export.retry import Outcome, deliver
-from otel_rollout._journal.batches import BATCH_SPANS, CompactedBatches, RawBatches
+from otel_rollout._journal.batches import CompactedBatches, RawBatches, first_batch
 from otel_rollout._journal.damage import DamagedSegment
+from otel_rollout._journal.image_files import ImageReader
 from otel_rollout._journal.layout import Segment
 from otel_rollout._journal.reader import find_traces
 from otel_rollout._journal.span_record import SpanRecord
@@ -37,6 +38,7 @@ class Sender:
         # The segments that hold spans which were passed over after server errors.
         self.postponed_segments: set[str] = set()
         self._host = progress.host
+        self._images = ImageReader(self._host)
         self._tell = tell
         self._advance = advance
         self._check_json = check_json
@@ -79,7 +81,11 @@ class Sender:
         return complete
 
     def _open_batches(self, segment: Segment) -> RawBatches | CompactedBatches:
-        return CompactedBatches(segment) if segment.compacted else RawBatches(segment, self._check_json)
+        return (
+            CompactedBatches(segment, self._images)
+            if segment.compacted
+            else RawBatches(segment, self._check_json, self._images)
+        )
 
     def _drain_segment(self, segment: Segment) -> bool:
         if segment.compacted or segment.name not in self._batches:
@@ -148,17 +154,19 @@ class Sender:
     def send_traces(self, trace_ids: set[str]) -> bool:
         """Send whatever these traces have not had sent, out of turn."""
         for segment, spans in find_traces(self._host, trace_ids, lambda segment: self.progress.covers(segment.name)):
-            for begin in range(0, len(spans), BATCH_SPANS):
+            while spans:
                 with self.progress.lock():
                     cursor = self.progress.cursor(segment.name)
                     already_sent = set(cursor.sent_out_of_order)
-                    unsent = [
+                    spans = [
                         span
-                        for span in spans[begin : begin + BATCH_SPANS]
+                        for span in spans
                         if span.exported
                         and span.position not in already_sent
                         and not (span.position < cursor.next and is_picked(span, cursor.ratio))
                     ]
+                    unsent = first_batch(spans, self._images)
+                    spans = spans[len(unsent) :]
                     outcome = self._send(segment, unsent, cursor)
                     cursor.sent_out_of_order += [span.position for span in unsent]
                     self.progress.save(segment.name, cursor)

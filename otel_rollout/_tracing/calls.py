@@ -5,9 +5,8 @@ from typing import Any
 
 from otel_rollout._base import keys
 from otel_rollout._base.guard import keep_from_training
-from otel_rollout._journal.span_record import merge_text
 from otel_rollout._messages import SpanData, engine_output_as_data
-from otel_rollout._payload.encoder import JsonText
+from otel_rollout._payload.json_text import JsonText, Payload
 from otel_rollout._payload.walk import clean_text
 from otel_rollout._runtime import lifecycle
 from otel_rollout._runtime.decoder import DecodedText
@@ -128,7 +127,8 @@ class Call:
             self._prompt = tokens.token_list(ids)
         self._attributes, self._has_chat = attributes, "messages" in named or "raw_prompt" in named
         if self._recorder.captures:
-            text = attributes[keys.INPUT] = self._recorder.encoder.encode(inputs)
+            history = conversation.history if conversation else None
+            text = attributes[keys.INPUT] = self._recorder.encode(inputs, history, self._prompt and (ids, self._prompt))
             if conversation and not is_judge:
                 conversation.first_input = conversation.first_input or text
                 if self._has_chat or (ids is None and op.kind == "llm"):
@@ -155,8 +155,10 @@ class Call:
         kind, conversation, place = self._op.kind, self._conversation, self._place
         if kind == "llm" and type(output) is not dict:
             output = engine_output_as_data(output)
-        text = None if output is NOTHING else self.span.set_output(output)
-        if kind == "llm" and text and text[0] == '"' and not isinstance(output, str):
+        text = (
+            None if output is NOTHING else self.span.set_output(output, conversation.history if conversation else None)
+        )
+        if kind == "llm" and text and text.is_string and not isinstance(output, str):
             # An object that is recorded by its name or its repr must not be read as the model's text.
             self._attributes[keys.OPAQUE_OUTPUT] = True
             self.span.set({keys.OPAQUE_OUTPUT: True})
@@ -195,7 +197,7 @@ class Call:
         elif shown_in and (prompt is None or self._has_chat or isinstance(output, str) or _has_text(fields)):
             shown_in.add_span(self._span_data("llm", self._attributes.get(keys.INPUT), text), self._recorder)
 
-    def _span_data(self, kind: str, input: str | None, output: str | None) -> SpanData:
+    def _span_data(self, kind: str, input: Payload | None, output: Payload | None) -> SpanData:
         assert self._place is not None
         names = (keys.TOOL_NAME, keys.TOOL_CALL_ID, keys.REQUEST_STREAM, keys.OPAQUE_OUTPUT)
         attributes = {name: self._attributes.get(name) for name in names}
@@ -206,7 +208,7 @@ class Call:
         tokenizer: Any,
         ids: list[int],
         ranges: dict[str, tuple[int, int]],
-        text: JsonText | None,
+        text: Payload | None,
         shown_in: Conversation | None,
         has_prompt: bool,
     ) -> None:
@@ -224,10 +226,11 @@ class Call:
             # Readers have no tokenizer, and need these to tell the template's markup from the messages.
             if names_markup and (found := cache.special_tokens_in(list(members.values()))):
                 members["special_tokens"] = found
-            decoded = tokens.added_text(recorder.background_encoder, text, members)
+            decoded = tokens.added_text(
+                recorder.background_encoder, text, members, conversation.history if conversation else None
+            )
             if shown_in and span:
-                whole = decoded.output if decoded.whole else merge_text((text or "").encode(), decoded.output)
-                shown_in.add_span(span._replace(output=whole.decode() or None), recorder)
+                shown_in.add_span(span._replace(output=tokens.with_text(text, decoded)), recorder)
             return decoded
 
         recorder.decoder.promise(self.span.span.get_span_context().span_id, len(ids), decode)

@@ -69,16 +69,16 @@ class OpenRollout:
 
     def set_input(self, prompt: Any) -> None:
         self.conversation.has_input = True
-        self.root.set_payload(keys.INPUT, prompt)
+        self.root.set_payload(keys.INPUT, prompt, self.conversation.history)
 
     def set_output(self, transcript: Any) -> None:
         self.conversation.has_output = True
-        self.conversation.root_output = self.root.set_output(transcript)
+        self.conversation.root_output = self.root.set_output(transcript, self.conversation.history)
 
     def set_tokens(self, prompt_ids: Any, response_ids: Any, response_mask: Any, tokenizer: Any = None) -> None:
         if self.root.recorder:
             given = {"prompt_ids": prompt_ids, "response_ids": response_ids, "response_mask": response_mask}
-            self.conversation.root_output = self.root.set_output(given)
+            self.conversation.root_output = self.root.set_output(given, self.conversation.history)
             self.conversation.set_tokens(*(token_list(ids) or [] for ids in given.values()))
             self.conversation.tokenizer = self.conversation.tokenizer if tokenizer is None else tokenizer
 
@@ -224,7 +224,7 @@ def _start_root(
         scope = Scope(outer.attributes | extra | stamped, rollout, outer.anchors, False, tracker_runs(outer))
         own: dict[str, Any] = {keys.KIND: "rollout", keys.OPERATION: "invoke_agent", **scope.tracker_runs}
         if input is not NOTHING and recorder.captures:
-            own[keys.INPUT] = recorder.encoder.encode(input)
+            own[keys.INPUT] = recorder.encode(input, rollout.conversation.history)
             rollout.conversation.has_input = True
         context, links = as_new_trace(context, scope)
         start_ns = start_ns or time.time_ns()

@@ -18,7 +18,8 @@ from opentelemetry.trace import INVALID_SPAN, Link, Span, SpanContext, Status, S
 from otel_rollout._base import keys
 from otel_rollout._base.guard import guarded, keep_from_training
 from otel_rollout._payload.content_filter import FilteredText
-from otel_rollout._payload.encoder import CutJsonText, JsonText
+from otel_rollout._payload.history import History
+from otel_rollout._payload.json_text import JsonText, Payload, SharedJson
 from otel_rollout._payload.walk import clean_text
 from otel_rollout._runtime import lifecycle
 from otel_rollout._runtime.otel_private import SPAN_KEY, LazySpan
@@ -30,6 +31,7 @@ NOTHING: Any = object()
 _CANCELLATIONS = (asyncio.CancelledError, concurrent.futures.CancelledError, KeyboardInterrupt, GeneratorExit)
 _ANCHOR_KINDS = ("step", "action", "trial")
 _MAX_STACKTRACE = 16_000
+_PAYLOADS = (JsonText, SharedJson)
 
 
 class OpenSpan:
@@ -86,20 +88,20 @@ class OpenSpan:
             except Exception as ours:
                 keep_from_training(ours)
 
-    def set_payload(self, key: str, value: Any) -> JsonText | None:
+    def set_payload(self, key: str, value: Any, history: History | None = None) -> Payload | None:
         if self.recorder and self.recorder.captures:
             try:
-                text = value if isinstance(value, JsonText) else self.recorder.encoder.encode(value)
-                self._put(key, text)
-                if type(text) is CutJsonText:
+                text = value if issubclass(type(value), _PAYLOADS) else self.recorder.encode(value, history)
+                self._put(key, text if type(self.span) is LazySpan else text.whole())
+                if text.is_cut:
                     self._put(keys.CUT, True)
                 return text
             except Exception as ours:
                 keep_from_training(ours)
         return None
 
-    def set_output(self, value: Any) -> JsonText | None:
-        return self.set_payload(keys.OUTPUT, value)
+    def set_output(self, value: Any, history: History | None = None) -> Payload | None:
+        return self.set_payload(keys.OUTPUT, value, history)
 
     def add_event(self, name: str, attributes: Mapping[str, Any], content: Mapping[str, Any]) -> None:
         """`content` is recorded like a payload: as JSON text, masked, and only where content is captured."""
@@ -176,7 +178,7 @@ def start_with(
 ) -> OpenSpan:
     """The hot path. The caller has the recorder and the scope already, and holds the guard."""
     attributes = {**recorder.base_attributes, **scope.attributes, **attributes}
-    if type(attributes.get(keys.INPUT)) is CutJsonText:
+    if isinstance(input := attributes.get(keys.INPUT), _PAYLOADS) and input.is_cut:
         attributes[keys.CUT] = True
     if recorder.launcher_link and not get_current_span(context).get_span_context().is_valid:
         links = [*links, *recorder.launcher_links(attributes[keys.KIND])]
@@ -184,6 +186,8 @@ def start_with(
     if lazy_tracer := recorder.lazy_tracer:
         span = lazy_tracer.start_span(name, context, attributes, links, start_ns, scope.run)
     else:
+        if type(input) is SharedJson:
+            attributes[keys.INPUT] = input.whole()
         span = recorder.tracer.start_span(name, context, attributes=attributes, links=links, start_time=start_ns)
     try:
         inner = Context({**context, SPAN_KEY: span, SCOPE_KEY: scope})
@@ -225,7 +229,7 @@ def start_span(
                 context, links = as_new_trace(context, scope)
             own = {key: value for key, value in (attributes or {}).items() if value is not None} | {keys.KIND: kind}
             if input is not NOTHING and recorder.captures:
-                own[keys.INPUT] = recorder.encoder.encode(input)
+                own[keys.INPUT] = recorder.encode(input, scope.rollout and scope.rollout.conversation.history)
             started = start_with(
                 recorder, context, scope, clean_text(str(name)), own, links + ([Link(link)] if link else []), start_ns
             )

@@ -5,7 +5,7 @@ from typing import Any
 from otel_rollout._base import keys
 from otel_rollout._base.guard import guarded
 from otel_rollout._messages import StreamAssembler, engine_output_as_data, is_stream_chunk
-from otel_rollout._payload.encoder import CutJsonText, JsonText
+from otel_rollout._payload.json_text import CutJsonText, JsonText
 from otel_rollout._payload.truncation import cut_mark
 from otel_rollout._tracing.calls import Call
 from otel_rollout._tracing.generators import Stepper

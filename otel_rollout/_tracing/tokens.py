@@ -8,7 +8,9 @@ import orjson
 from otel_rollout._journal.span_record import merge_text
 from otel_rollout._messages.rollout_threads import GENERATED_IDS
 from otel_rollout._payload import arrays
-from otel_rollout._payload.encoder import CutJsonText, Encoder
+from otel_rollout._payload.encoder import Encoder
+from otel_rollout._payload.history import History
+from otel_rollout._payload.json_text import JsonText, Payload
 from otel_rollout._runtime.decoder import DecodedText
 from otel_rollout._tracing.values import field_of
 
@@ -60,13 +62,25 @@ def special_tokens(tokenizer: Any) -> tuple[str, ...]:
     return tuple(map(str, found)) if isinstance(found, list) else ()
 
 
-def added_text(encoder: Encoder, output: str | None, members: dict[str, Any], input: Any = None) -> DecodedText:
+def with_text(output: Payload | None, decoded: DecodedText) -> Payload | None:
+    if decoded.whole or not decoded.output:
+        return decoded.output or output
+    return JsonText(merge_text(output.whole().encode() if output else b"", decoded.output.whole().encode()), "utf-8")
+
+
+def added_text(
+    encoder: Encoder, output: Payload | None, members: dict[str, Any], history: History | None, input: Any = None
+) -> DecodedText:
     """Members to add to an output, within the payload's limit."""
-    input_json = b"" if input is None else encoder.encode(input).encode()
-    text = encoder.encode(members)
-    if not text.startswith("{"):  # the user's mask function put something else in its place
+    input_json = None if input is None else encoder.encode_for_journal(input, history)
+    text = encoder.encode_for_journal(members, history)
+    if not text.whole().startswith("{"):  # the user's mask function put something else in its place
         return DecodedText(input_json)
-    merged = merge_text((output or "").encode(), text.encode())
-    if len(merged) <= encoder.limit and type(text) is not CutJsonText:
-        return DecodedText(input_json, text.encode())
-    return DecodedText(input_json, encoder.encode_unmasked(orjson.loads(merged)).encode(), whole=True)
+    added = DecodedText(input_json, text)
+    # A character takes four bytes at most.
+    if not text.is_cut and 4 * (len(output or "") + len(text)) + 10 <= encoder.limit:
+        return added
+    merged = (with_text(output, added) or text).whole().encode()
+    if not text.is_cut and len(merged) <= encoder.limit:
+        return added
+    return DecodedText(input_json, encoder.encode_unmasked(orjson.loads(merged)), whole=True)

@@ -14,7 +14,9 @@ from otel_rollout._base.guard import guarded
 from otel_rollout._messages import POLICY, Message, SpanData, is_raw, read_messages, read_prompt
 from otel_rollout._messages.rollout_threads import markup_pattern
 from otel_rollout._messages.values import parsed
-from otel_rollout._payload.encoder import CutJsonText, Encoder, JsonText
+from otel_rollout._payload.encoder import Encoder
+from otel_rollout._payload.history import History
+from otel_rollout._payload.json_text import Payload, SharedJson
 from otel_rollout._runtime.decoder import DecodedText, Job
 from otel_rollout._runtime.recorder import Recorder
 from otel_rollout._runtime.scope import scope_in
@@ -30,6 +32,13 @@ _MAX_COPIED = 4096
 # Characters of payload. Up to here the transcript is cheaper to build than to hand to the background thread.
 _TRIVIAL = 16_000
 _numbers = itertools.count()
+
+
+def _weight(payload: Payload | None) -> int:
+    """In characters. What a payload shares with earlier ones costs little to hold and to read."""
+    if type(payload) is SharedJson:
+        return len(payload.template) + payload.added + payload.size // 64
+    return len(payload or "")
 
 
 class Place:
@@ -58,15 +67,15 @@ class Place:
 class Conversation:
     # Defaults are on the class, because one of these is made for every rollout and most keep most of them.
     has_input = has_output = has_llm_op = False
-    root_output: JsonText | None = None
-    first_input: JsonText | None = None
-    last_output: JsonText | None = None
+    root_output: Payload | None = None
+    first_input: Payload | None = None
+    last_output: Payload | None = None
     prompt_messages: list[Any] | None = None
     turns: TurnLog | None = None
     cache: TextCache | None = None
     # The framework's, for ops whose owner has none.
     tokenizer: Any = None
-    _first_chat_input: JsonText | None = None
+    _first_chat_input: Payload | None = None
     # From `set_tokens`: all the ids, the prompt's length, and the mask of the rest.
     _tokens: tuple[list[int], int, list[int]] | None = None
     # The calls whose text the decoder has yet to give. None if no call needed it.
@@ -74,6 +83,7 @@ class Conversation:
 
     def __init__(self) -> None:
         self.sequences = TokenSequences()
+        self.history = History()
         self._top = Place(next(_numbers), False, ())
         # Another library's span cannot put its place in the context, so it is kept by span id.
         self.foreign_places: dict[int, Place] = {}
@@ -91,7 +101,7 @@ class Conversation:
         # A rollout may begin inside another's op.
         return self._top if place is None or place.rollout_number != self._top.rollout_number else place
 
-    def note_prompt(self, input: JsonText) -> None:
+    def note_prompt(self, input: Payload) -> None:
         if self._first_chat_input is None and self.turns is None:
             self._first_chat_input = input
 
@@ -103,7 +113,7 @@ class Conversation:
     def add_span(self, span: SpanData, recorder: Recorder) -> None:
         """Its payloads are JSON text."""
         self.turns = self.turns or TurnLog(recorder.decoder)
-        size = len(span.input or "") + len(span.output or "") + 200
+        size = _weight(span.input) + _weight(span.output) + 200
         if span.events is not None:
             texts = [*span.attributes.values(), *(value for _, fields in span.events for value in fields.values())]
             size += sum(len(text) for text in texts if isinstance(text, str))
@@ -138,11 +148,11 @@ class Conversation:
             return None
         chat = read_messages(self.prompt_messages) if self.prompt_messages else []
         if self._first_chat_input and not chat:
-            chat = read_prompt(parsed(self._first_chat_input))
+            chat = read_prompt(parsed(self._first_chat_input.whole()))
             chat = [] if all(map(is_raw, chat)) else chat
         if not self.has_input and chat:
             self.has_input = True
-            root.set_payload(keys.INPUT, recorder.encoder.encode_unmasked({"messages": chat}))
+            root.set_payload(keys.INPUT, self._encode(recorder.encoder, chat, recorder))
         elif not self.has_input and self.first_input and len(self.first_input) <= _MAX_COPIED:
             root.set_payload(keys.INPUT, self.first_input)
         if self.has_output:
@@ -161,7 +171,7 @@ class Conversation:
                 span_id, size = root.span.get_span_context().span_id, self.turns.waiting_size // 4
                 if job := recorder.decoder.promise(span_id, size, lambda: self._payloads_later(recorder, chat)):
                     return job
-            input, output = self._payloads(recorder.encoder, chat)
+            input, output = self._payloads(recorder.encoder, chat, recorder)
             if input:
                 root.set_payload(keys.INPUT, input)
             if output:
@@ -171,20 +181,28 @@ class Conversation:
             root.set_output(self.last_output)
         return None
 
-    def _payloads(self, encoder: Encoder, chat: list[Message]) -> tuple[JsonText | None, JsonText | None]:
-        """The root's input if it needs one, and its output. The user's mask function has seen the spans' payloads."""
+    def _encode(self, encoder: Encoder, messages: list[Message], recorder: Recorder) -> Payload:
+        """The user's mask function has seen the spans' payloads, from which the messages come."""
+        if recorder.has_journal:
+            return encoder.encode_for_journal({"messages": messages}, self.history, masks=False)
+        return encoder.encode_unmasked({"messages": messages})
+
+    def _payloads(
+        self, encoder: Encoder, chat: list[Message], recorder: Recorder
+    ) -> tuple[Payload | None, Payload | None]:
+        """The root's input if it needs one, and its output."""
         # Without one call's text, its reply would be shown as part of the next prompt.
         prompt, messages = self.turns.transcript(chat) if self.turns and not self._awaited else ([], [])
         if all(map(is_raw, messages)):
             return None, None
         needs_input = not self.has_input and not all(map(is_raw, prompt))
-        input = encoder.encode_unmasked({"messages": prompt}) if needs_input else None
-        return input, encoder.encode_unmasked({"messages": messages})
+        input = self._encode(encoder, prompt, recorder) if needs_input else None
+        return input, self._encode(encoder, messages, recorder)
 
     def _payloads_later(self, recorder: Recorder, chat: list[Message]) -> DecodedText:
         with guarded:
-            input, output = self._payloads(recorder.background_encoder, chat)
-            return DecodedText((input or "").encode(), (output or "").encode(), type(output) is CutJsonText)
+            input, output = self._payloads(recorder.background_encoder, chat, recorder)
+            return DecodedText(input, output, output is not None and output.is_cut)
         return DecodedText()
 
     def _decode(self, recorder: Recorder, chat: list[Message]) -> DecodedText:
@@ -210,12 +228,11 @@ class Conversation:
             "prompt_text": cache.text(ids, 0, prompt_length),
             "response_text": cache.text(ids, prompt_length),
         }
-        return added_text(
-            recorder.background_encoder, self.root_output, members, None if self.has_input else {"messages": prompt}
-        )
+        input = None if self.has_input else {"messages": prompt}
+        return added_text(recorder.background_encoder, self.root_output, members, self.history, input)
 
 
-def add_to_transcript(span: OpenSpan, kind: str, input: Any, output: JsonText | None, name: str = "") -> None:
+def add_to_transcript(span: OpenSpan, kind: str, input: Any, output: Payload | None, name: str = "") -> None:
     """For an llm or tool span that no op made. Call it before the span ends."""
     rollout = scope_in(span.context).rollout
     if not (span.recorder and span.recorder.captures and span.context and rollout):
@@ -223,5 +240,5 @@ def add_to_transcript(span: OpenSpan, kind: str, input: Any, output: JsonText | 
     conversation: Conversation = rollout.conversation
     place = conversation.place_at(span.context).inside(kind)
     if rollout.root.recorder and not place.is_judge:
-        text = None if input is None else span.recorder.encoder.encode(input)
+        text = None if input is None else span.recorder.encode(input, conversation.history)
         conversation.add_span(place.span_data(span, kind, {keys.TOOL_NAME: name}, text, output), span.recorder)

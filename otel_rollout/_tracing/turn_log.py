@@ -2,10 +2,13 @@
 
 import threading
 from collections import deque
+from typing import Any
 
 from otel_rollout._messages import Message, RolloutThreads, SpanData
 from otel_rollout._messages.message import raw_message
 from otel_rollout._messages.values import parsed
+from otel_rollout._payload.json_text import SharedJson
+from otel_rollout._payload.pieces import TemplateParser
 from otel_rollout._runtime.decoder import Decoder
 
 # In characters. Each prompt repeats those before it, so payloads wait only until there is a batch to fold into threads.
@@ -21,6 +24,7 @@ class TurnLog:
         # Spans whose payloads are still JSON text, and their sizes.
         self._waiting: deque[tuple[SpanData, int]] = deque()
         self._threads = RolloutThreads()
+        self._parser = TemplateParser()
         self._folding = threading.Lock()
         self._fold_is_queued = self._is_full = False
         # Running totals, so that the threads that add never write what the one that folds does.
@@ -46,12 +50,18 @@ class TurnLog:
         with self._folding:
             self._fold()
 
+    def _parsed(self, payload: Any) -> Any:
+        if type(payload) is SharedJson:
+            return self._parser.parse(payload.template, payload.pieces())
+        return parsed(payload)
+
     def _fold(self) -> None:
+        self._parser.forget_if_large()
         spans = []
         for _ in range(len(self._waiting)):
             span, size = self._waiting.popleft()
             self._folded += size
-            spans.append(span._replace(input=parsed(span.input), output=parsed(span.output)))
+            spans.append(span._replace(input=self._parsed(span.input), output=self._parsed(span.output)))
         if self._threads.threads.size > _MAX_KEPT:
             self._is_full = True
             return

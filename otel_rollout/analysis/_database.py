@@ -1,21 +1,25 @@
 """A run as DuckDB views, which every query and the public Run stand on."""
 
+import contextlib
 import os
 import re
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import quote
 
-from otel_rollout._journal import sql
+from otel_rollout._journal import sql, table
 from otel_rollout._journal.damage import Damage
 from otel_rollout._journal.formats import open_raw
+from otel_rollout._journal.image_files import ImageReader, image_files
 from otel_rollout._journal.layout import HostDir, RunDir, RunError, Segment
 from otel_rollout._journal.reader import read_traces
 from otel_rollout._journal.span_record import SpanRecord, dump_json
-from otel_rollout._journal.table import Staging
+from otel_rollout._journal.staging import Staging
+from otel_rollout._payload.images import NAME_START
+from otel_rollout._payload.pieces import TemplateParser
 from otel_rollout.analysis import _views
 from otel_rollout.analysis._attempts import later_attempts
 from otel_rollout.analysis._messages_view import message_rows
@@ -24,6 +28,8 @@ from otel_rollout.analysis._trace import Trace, build_trace
 Row = dict[str, Any]
 Result = TypeVar("Result")
 _TRACES_PER_READ = 1000
+_BYTES_PER_READ = 16 << 20
+_IMAGE_NAME = NAME_START.decode()
 
 
 class Database:
@@ -37,6 +43,7 @@ class Database:
         self._open_outcomes: dict[str, str] = {}
         self._has_rollouts_table = False
         self.damage = Damage()
+        self._images = ImageReader(*run.hosts())
         self._live = self._stage_raw_segments(live_payloads)
         self._db = self._connect()
         self._despite_damage(self._create_views)
@@ -64,8 +71,8 @@ class Database:
         return action()
 
     def _create_views(self) -> None:
-        files = [self._live, *(segment.path for _, segment in self._segments.values() if segment.compacted)]
-        self._db.execute(f"CREATE VIEW _stored AS FROM read_parquet({sql.file_list(files)})")
+        compacted = [segment for _, segment in self._segments.values() if segment.compacted]
+        self._create("VIEW", _stored=table.stored_rows(self._live, compacted))
         self._db.execute(f"CREATE TABLE _rare_stored AS {_views.RARE_ROWS}")
         self._db.execute(f"CREATE TABLE _late_steps AS {_views.LATE_STEPS}")
         segments = [segment for _, segment in self._segments.values()]
@@ -80,6 +87,7 @@ class Database:
             bool(attempts),
         )
         self._create("VIEW", _all=_views.completed("_stored", *facts), _rare=_views.completed("_rare_stored", *facts))
+        self._create("VIEW", _sharing=_views.completed(f"({table.sharing_rows('_stored')})", *facts))
         has_failed_rollouts = self._rows("SELECT 1 FROM _rare WHERE kind = 'rollout' LIMIT 1")
         self._create(
             "TABLE",
@@ -101,13 +109,10 @@ class Database:
     def _create_messages(self) -> None:
         """It takes the message model to read a rollout's calls, so this view is filled from Python."""
         path = Path(self._scratch.name, "messages.jsonl")
-        ids = [
-            row["trace_id"] for row in self.query("SELECT trace_id FROM _all WHERE kind = 'rollout' ORDER BY segment")
-        ]
         longest = 1 << 20
         with open(path, "wb") as file:
-            for begin in range(0, len(ids), _TRACES_PER_READ):
-                for trace in self.traces(ids[begin : begin + _TRACES_PER_READ]).values():
+            for ids in self._rollouts_in_batches():
+                for trace in self._each_trace(ids, images=False):
                     for row in message_rows(trace):
                         longest = max(longest, file.write(dump_json(row) + b"\n"))
         columns = ", ".join(f"{name}: '{kind}'" for name, kind in _views.MESSAGE_COLUMNS.items())
@@ -117,6 +122,23 @@ class Database:
             JOIN (FROM _all WHERE kind = 'rollout') root USING (trace_id)
             ORDER BY root.start_ns, trace_id, thread, said.position""")
         path.unlink()
+
+    def _rollouts_in_batches(self) -> Iterator[list[str]]:
+        ids: list[str] = []
+        size = 0
+        for row in self.query("SELECT segment, list(trace_id) AS ids FROM _all WHERE kind = 'rollout' GROUP BY ALL"):
+            with contextlib.suppress(FileNotFoundError):
+                size += self._segments[row["segment"]][1].path.stat().st_size
+            for trace_id in row["ids"]:
+                ids.append(trace_id)
+                if len(ids) >= _TRACES_PER_READ:
+                    yield ids
+                    ids = []
+            if size > _BYTES_PER_READ and ids:
+                yield ids
+                ids, size = [], 0
+        if ids:
+            yield ids
 
     def _with_messages(self, action: Callable[[], Result]) -> Result:
         try:
@@ -168,7 +190,8 @@ class Database:
     def user_query(self, query: str, parameters: Sequence[Any] = ()) -> list[Row]:
         """For SQL that a user wrote. A view's name stands for all its rows."""
         try:
-            return self._with_messages(lambda: self._rows(_as_query(query), parameters))
+            rows = self._with_messages(lambda: self._rows(_as_query(query), parameters))
+            return [{name: self._with_images(value) for name, value in row.items()} for row in rows]
         except sql.DatabaseError as error:
             raise RunError(f"{error}\nThe views are {', '.join(_views.VIEWS)}.") from None
 
@@ -176,7 +199,19 @@ class Database:
         return [name for name, *_ in self._db.description or ()]
 
     def dataframe(self, query: str, parameters: Sequence[Any]) -> Any:
-        return self._with_messages(lambda: self._db.execute(_as_query(query), parameters or None).df())
+        frame = self._with_messages(lambda: self._db.execute(_as_query(query), parameters or None).df())
+        if any(map(image_files, self.run_dir.hosts())):
+            for name in frame.select_dtypes(["object", "string"]):
+                frame[name] = frame[name].map(self._with_images)
+        return frame
+
+    def _with_images(self, value: Any) -> Any:
+        """SQL sees only their names, since an image is stored once for all traces."""
+        if isinstance(value, str):
+            return self._images.complete(value.encode()).decode() if _IMAGE_NAME in value else value
+        if isinstance(value, dict):
+            return {key: self._with_images(item) for key, item in value.items()}
+        return list(map(self._with_images, value)) if isinstance(value, list) else value
 
     def trace(self, trace_id: str) -> Trace:
         """One rollout's, or any other trace's, tree and transcript. The start of an id is enough."""
@@ -186,11 +221,14 @@ class Database:
         )
         if len(ids) != 1:
             raise RunError(f"{'more than one' if ids else 'no'} trace in run {self.run_id} has an id like {trace_id!r}")
-        if (found := self.traces([ids[0]["trace_id"]]).get(ids[0]["trace_id"])) is None:
+        if (found := self.traces([ids[0]["trace_id"]], images=True).get(ids[0]["trace_id"])) is None:
             raise RunError(f"the trace {trace_id!r} is in a damaged file")
         return found
 
-    def traces(self, trace_ids: Collection[str]) -> dict[str, Trace]:
+    def traces(self, trace_ids: Collection[str], images: bool = False) -> dict[str, Trace]:
+        return {trace.trace_id: trace for trace in self._each_trace(trace_ids, images)}
+
+    def _each_trace(self, trace_ids: Collection[str], images: bool) -> Iterator[Trace]:
         records: dict[str, list[SpanRecord]] = defaultdict(list)
         open_outcomes = {}
         for row in self.query(f"SELECT DISTINCT segment FROM _stored WHERE {sql.in_traces(set(trace_ids))}"):
@@ -198,7 +236,9 @@ class Database:
                 records[record.trace_id].append(record)
                 if record.end_ns is None:
                     open_outcomes[record.span_id] = self._open_outcomes[row["segment"]]
-        return {trace_id: build_trace(found, open_outcomes) for trace_id, found in records.items()}
+        while records:
+            parser = TemplateParser(self._images.complete if images else bytes)
+            yield build_trace(records.popitem()[1], open_outcomes, parser)
 
     def close(self) -> None:
         self._db.close()

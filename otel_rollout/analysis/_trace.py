@@ -13,6 +13,7 @@ from otel_rollout._messages import JUDGE, POLICY, Entry, Message, RolloutThreads
 from otel_rollout._messages.chat import is_message
 from otel_rollout._messages.foreign_spans import foreign_kind
 from otel_rollout._messages.message import message_key
+from otel_rollout._payload.pieces import TemplateParser
 
 
 @dataclass
@@ -71,14 +72,17 @@ class Trace:
     threads: list[Thread] = field(default_factory=list)
 
 
-def _parsed(payload: bytes) -> Any:
+def _parsed(payload: bytes, record: SpanRecord, parser: TemplateParser) -> Any:
     try:
-        return json.loads(payload) if payload else None
-    except ValueError:
+        return parser.parse(payload, record.pieces or {}) if payload else None
+    except (ValueError, KeyError):
         return json.loads(DAMAGED_PAYLOAD)
 
 
-def build_trace(records: list[SpanRecord], open_outcomes: dict[str, str]) -> Trace:
+def build_trace(
+    records: list[SpanRecord], open_outcomes: dict[str, str], parser: TemplateParser | None = None
+) -> Trace:
+    parser = parser or TemplateParser()
     records = sorted(records, key=lambda record: (record.attributes.get(keys.ANNOTATED_NS, 0), record.start_ns))
     # Only annotations are here when the rollout was recorded on a host whose directory is missing.
     shown = [record for record in records if record.kind != "annotation"] or records
@@ -92,8 +96,8 @@ def build_trace(records: list[SpanRecord], open_outcomes: dict[str, str]) -> Tra
             start_ns=record.start_ns,
             end_ns=record.end_ns,
             attributes=record.attributes,
-            input=_parsed(record.input),
-            output=_parsed(record.output),
+            input=_parsed(record.input, record, parser),
+            output=_parsed(record.output, record, parser),
         )
         for record in shown
     }

@@ -3,17 +3,18 @@
 from otel_rollout._base import keys
 from otel_rollout._base.fields import OUR_KEYS, OUR_PREFIXES
 from otel_rollout._journal.sql import literal
-from otel_rollout._journal.table import INPUT, OUTPUT
+from otel_rollout._journal.table import INPUT, OUTPUT, SHARING_COLUMNS
 
 FAILED = "outcome IN ('error', 'cancelled', 'interrupted')"
 # Tune trials, and experiments that share a run, each count their own steps.
 SERIES = "run_id, experiment_name, trial"
 SCORED = "FILTER (isfinite(reward))"
+_BULKY = ", ".join(("attributes", "details", "resource", "payloads", *SHARING_COLUMNS))
 
 # Each pass over a long run's files is dear, so the few rows that many questions need are gathered once.
 # As separate plain filters, which let DuckDB skip whole files.
 RARE_ROWS = " UNION ALL ".join(
-    f"SELECT * EXCLUDE (attributes, details, resource, payloads) FROM _stored WHERE {condition}"
+    f"SELECT * EXCLUDE ({_BULKY}) FROM _stored WHERE {condition}"
     for condition in (
         "kind IN ('phase', 'step', 'metrics')",
         f"outcome <> 'ok' AND {FAILED} AND coalesce(kind, '') NOT IN ('phase', 'step', 'metrics')",
@@ -91,14 +92,12 @@ def busy_seconds(spans: str, by: str) -> str:
         GROUP BY {by}"""
 
 
-SPANS = f"""
-    SELECT trace_id, span_id, parent_id, name, kind, start_ns, end_ns, duration_s, outcome, step, sample_index,
+_SPAN_COLUMNS = f"""trace_id, span_id, parent_id, name, kind, start_ns, end_ns, duration_s, outcome, step, sample_index,
            rollout_n, validate, {INPUT} AS input, {OUTPUT} AS output,
            attributes, {SERIES}, attempt, group_id, message, tool_name, error_type,
            input_tokens, output_tokens, coalesce(symbolic, false) AS symbolic,
-           resource ->> '$."host.name"' AS host, (resource ->> '$."process.pid"')::BIGINT AS pid
-    FROM _all
-"""
+           resource ->> '$."host.name"' AS host, (resource ->> '$."process.pid"')::BIGINT AS pid"""
+SPANS = f"SELECT {_SPAN_COLUMNS} FROM _all WHERE payloads_at IS NULL UNION ALL SELECT {_SPAN_COLUMNS} FROM _sharing"
 
 
 def rollout_figures(has_old_segments: bool) -> str:

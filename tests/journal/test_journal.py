@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 
 from otel_rollout import rollout_trace_attr, rollout_trace_op, set_reward
 from otel_rollout._journal.layout import RunDir
-from otel_rollout._journal.v1 import parquet, writer
-from otel_rollout._journal.v1.raw import RawReader, close_open_spans
+from otel_rollout._journal.reader import read_compacted
+from otel_rollout._journal.v2 import parquet, writer
+from otel_rollout._journal.v2.raw import RawReader
 from otel_rollout.analysis import RunError, open_run
 from otel_rollout.testing import capture_spans
 from tests.support.workspace import ROOT
@@ -57,7 +58,7 @@ def test_a_real_end_wins_over_an_interruption(journal, tmp_path):
     *lines, last = journal.splitlines(keepends=True)
     path = tmp_path / "segment"
     path.write_bytes(b"".join(lines))
-    assert close_open_spans(path, tmp_path / "no writer", seal=False) == 1
+    assert RawReader(path).close_open_spans(tmp_path / "no writer", seal=False) == 1
     assert [span.outcome for span in read(tmp_path, path.read_bytes()).values()].count("interrupted") == 1
     assert {span.outcome for span in read(tmp_path, path.read_bytes() + last).values()} == {"ok"}
 
@@ -72,11 +73,11 @@ def test_segments_rotate_keep_rollouts_whole_and_compact_without_loss(captured, 
     assert len(closed) > 4
     for segment in closed:
         with RawReader(segment.path) as reader:
-            before = sorted(reader.spans(), key=lambda span: span.position)
+            before = sorted((span.whole() for span in reader.spans()), key=lambda span: span.position)
         assert reader.sealed
         assert len(before) == 3 * len({span.trace_id for span in before})
         parquet.compact(host, segment)
-        assert repr(parquet.read_from(host.segment(segment.name), 0, 1 << 30)) == repr(before)
+        assert repr([span.whole() for span in read_compacted(host.segment(segment.name), "true")]) == repr(before)
 
 
 def test_a_stored_run_of_format_1_opens_whole():
@@ -96,8 +97,8 @@ def test_a_stored_run_of_format_1_opens_whole():
 def test_a_newer_format_is_refused(tmp_path):
     shutil.copytree(ROOT / "tests/fixtures/format-1", tmp_path / "runs")
     run = RunDir(tmp_path / "runs/stored")
-    run.manifest.write_text(json.dumps({"format": 2}))
-    with pytest.raises(RunError, match=r"format version 2.*upgrade"):
+    run.manifest.write_text(json.dumps({"format": 3}))
+    with pytest.raises(RunError, match=r"format version 3.*upgrade"):
         open_run(tmp_path / "runs")
 
 

@@ -3,7 +3,8 @@ import json
 import pytest
 
 from otel_rollout._payload.content_filter import ContentFilter
-from otel_rollout._payload.encoder import MASK_FAILED, Encoder, JsonText
+from otel_rollout._payload.encoder import MASK_FAILED, Encoder
+from otel_rollout._payload.json_text import JsonText
 
 OURS = {"rollout.kind": "tool", "sample_index": "a", "rollout.reward_part.secret": 1.0, "input.value": JsonText('"x"')}
 

@@ -13,7 +13,8 @@ import numpy as np
 import pytest
 
 from benchmarks import encoding
-from otel_rollout._payload.encoder import CutJsonText, Encoder
+from otel_rollout._payload.encoder import Encoder
+from otel_rollout._payload.json_text import CutJsonText
 
 
 def encode(value, **options):

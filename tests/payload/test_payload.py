@@ -11,7 +11,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from otel_rollout._payload.encoder import CutJsonText, Encoder
+from otel_rollout._payload.encoder import Encoder
+from otel_rollout._payload.json_text import CutJsonText
 
 
 def recorded(value, limit=8 << 20, **options):

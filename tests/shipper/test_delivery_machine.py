@@ -16,8 +16,8 @@ from otel_rollout._export.backend import Backend
 from otel_rollout._export.errors import Refused, Rejected, Unavailable
 from otel_rollout._journal.layout import LaunchDir, RunDir
 from otel_rollout._journal.reader import SpanCounter
-from otel_rollout._journal.v1 import lines, parquet
-from otel_rollout._journal.v1.writer import Writer
+from otel_rollout._journal.v2 import parquet
+from otel_rollout._journal.v2.writer import Writer
 from otel_rollout._shipper.sender import Sender
 
 
@@ -83,8 +83,8 @@ class Delivery(RuleBasedStateMachine):
             span_id = f"{len(self.names) + 1:016x}"
             self.names[span_id] = name
             segment, ids = self.writer.hold(None), (3 * span_id).encode()
-            segment.append(lines.format_record(lines.START, ids, {"name": name, "time": 1, "attributes": {}}))
-            segment.append(lines.format_record(lines.END, ids, {"time": 2}), 1)
+            segment.write_start(ids, {"name": name, "time": 1, "attributes": {}}, b"")
+            segment.write_end(ids, {"time": 2}, b"", b"", False)
             self.writer.release(segment)
 
     @rule(answers=st.lists(st.sampled_from(["ok", "500", "500", "503", "timed out", "killed"]), max_size=12))

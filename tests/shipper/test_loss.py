@@ -86,7 +86,7 @@ def test_a_run_that_is_deleted_during_training_is_made_again(work, receiver, the
 def test_flush_is_false_when_closed_files_were_deleted(work):
     result = work.record("""
         import shutil
-        import otel_rollout._journal.v1.writer as writer
+        import otel_rollout._journal.v2.writer as writer
         writer.SEGMENT_BYTES = 1000
         op = rollout_trace_op(len)
         for _ in range(3): op("x" * 1000)

@@ -85,7 +85,7 @@ def test_only_a_steady_lag_gets_a_suggested_ratio():
 
 
 FILLS = """
-    import otel_rollout._journal.v1.writer as writer
+    import otel_rollout._journal.v2.writer as writer
     writer.SEGMENT_BYTES = 500_000
     for step in range(10):
         with rollout_trace_attr(0, step, 0):

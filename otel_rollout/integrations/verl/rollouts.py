@@ -47,7 +47,9 @@ def _start(trajectory: dict[str, Any], row: dict[str, Any], number: Any) -> Open
         "agent_loop", identity, row.get("uid"), input={"messages": messages} if messages else NOTHING
     )
     if rollout.root.recorder and rollout.root.recorder.captures and messages:
-        rollout.conversation.prompt_messages = json.loads(rollout.root.recorder.encoder.encode_unmasked(messages))
+        # The root's input has the same images, and so has them stored.
+        recorded = rollout.root.recorder.encoder.encode_for_journal(messages, masks=False)
+        rollout.conversation.prompt_messages = json.loads(recorded.whole())
     return rollout
 
 

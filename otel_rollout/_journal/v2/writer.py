@@ -13,7 +13,10 @@ from otel_rollout._base import keys
 from otel_rollout._base.interruptions import ignoring
 from otel_rollout._journal.files import FileLock, is_still_at, scratch_path
 from otel_rollout._journal.layout import LaunchDir
-from otel_rollout._journal.v1.lines import END, HEAD, NO_IDS, SEAL, START, TEXT, format_record
+from otel_rollout._journal.raw import END, HEAD, IMAGE, NO_IDS, SEAL, START, TEXT
+from otel_rollout._journal.span_record import dump_json
+from otel_rollout._journal.v2.lines import format_piece, format_record
+from otel_rollout._payload.json_text import SharedJson
 
 # New traces go to a new segment past the first size. A span follows its parent up to the second, which keeps a
 # rollout in one file, where its repeated tokens compress.
@@ -21,6 +24,8 @@ SEGMENT_BYTES = 16 << 20
 SEGMENT_HARD_BYTES = 64 << 20
 _SMALLEST_SEGMENT_BYTES = 512 << 10
 _FLAGS = os.O_RDWR | os.O_CREAT | os.O_APPEND
+
+Stored = bytes | SharedJson
 
 
 def segment_bytes(max_disk_bytes: int) -> int:
@@ -31,11 +36,14 @@ def segment_bytes(max_disk_bytes: int) -> int:
 class OpenSegment:
     """Stays open until every span that started in it has ended, so no span is split between files."""
 
-    __slots__ = ("_lock", "fd", "holds", "path", "size", "span_count")
+    __slots__ = ("_allowance", "_lock", "fd", "holds", "path", "size", "span_count")
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, allowance: int) -> None:
+        """`allowance` is by how much the file may outgrow its limit on account of pieces that other segments have."""
+        self._allowance = allowance
         self.path = path
         self.fd = os.open(path, _FLAGS, 0o666)
+        # What counts towards its limit.
         self.size = 0
         self.holds = 0
         self.span_count = 0
@@ -48,20 +56,49 @@ class OpenSegment:
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             self.span_count += ends
 
-    def write_start(self, ids: bytes, header: dict[str, Any], input: bytes) -> None:
-        self.append(format_record(START, ids, header, input))
+    def write_start(self, ids: bytes, header: dict[str, Any], input: Stored) -> None:
+        if type(input) is bytes:
+            self.append(format_record(START + ids + dump_json(header), input + b"\t"))
+        else:
+            self._write_shared(START + ids + dump_json(header), input, b"", 0)
 
-    def write_end(self, ids: bytes, header: dict[str, Any], input: bytes, output: bytes, text_follows: bool) -> None:
+    def write_end(self, ids: bytes, header: dict[str, Any], input: Stored, output: Stored, text_follows: bool) -> None:
         # Readers look for "text_follows" at the very start of the header.
-        self.append(
-            format_record(END, ids, {"text_follows": True, **header} if text_follows else header, input, output), 1
-        )
+        head = END + ids + dump_json({"text_follows": True, **header} if text_follows else header)
+        if type(input) is bytes and type(output) is bytes:
+            self.append(format_record(head, input + b"\t" + output), 1)
+        else:
+            self._write_shared(head, input, output, 1)
 
-    def write_text(self, ids: bytes, input: bytes, output: bytes, whole: bool) -> None:
+    def write_text(self, ids: bytes, input: Stored, output: Stored, whole: bool) -> None:
         """Decoded text for an ended span. It is added to the output's members, or with `whole` replaces the output."""
-        self.append(
-            format_record(TEXT, ids, {"whole": True, "attributes": {keys.CUT: True}} if whole else {}, input, output)
-        )
+        header = dump_json({"whole": True, "attributes": {keys.CUT: True}} if whole else {})
+        self._write_shared(TEXT + ids + header, input, output, 0)
+
+    def note_image_stored(self) -> None:
+        """So that a reader that waits for a span's images sees that they are coming."""
+        self.append(format_record(IMAGE + NO_IDS))
+
+    def _write_shared(self, head: bytes, input: Stored, output: Stored, ends: int) -> None:
+        """After the pieces that this segment lacks, so that it can be read, compacted and given up alone."""
+        needs = [need for each in (input, output) if type(each) is SharedJson for need in each.needs.items()]
+        records, repeated = [], 0
+        for pool, stop in needs:
+            first = pool.written.get(self, 0)
+            records += [format_piece(pool.number, at, pool.pieces[at]) for at in range(first, stop)]
+            if pool.written and (elsewhere := min(max(list(pool.written.values())), stop)) > first:
+                repeated += sum(map(len, pool.pieces[first:elsewhere]))
+        templates = [each if isinstance(each, bytes) else each.template for each in (input, output)]
+        self.append(b"".join([*records, format_record(head, b"\t".join(templates))]), ends)
+        # Only now, or another thread's record could come before the pieces that it needs.
+        for pool, stop in needs:
+            pool.written[self] = max(pool.written.get(self, 0), stop)
+        if repeated:
+            # Many long rollouts at once would fill each new segment with their histories alone. So a segment takes as
+            # much that is new as it has had to repeat.
+            credit = min(2 * repeated, self._allowance)
+            self._allowance -= credit
+            self.size -= credit
 
     def restore(self) -> None:
         """A deleted file can be read for as long as it is open, so all of it is copied back to its place."""
@@ -75,8 +112,9 @@ class OpenSegment:
 
     def seal(self) -> None:
         with ignoring(OSError):  # the shipper seals it once this process is gone
-            self.append(format_record(SEAL, NO_IDS, {}))
-        fd, self.fd = self.fd, -1
+            self.append(format_record(SEAL + NO_IDS))
+        with self._lock:
+            fd, self.fd = self.fd, -1
         os.close(fd)
 
 
@@ -91,10 +129,11 @@ class Writer:
         # False once an interruption has come between a write and its count.
         self.counts_are_exact = True
         self._host = launch.host
-        self._head = format_record(HEAD, NO_IDS, {"resource": resource})
+        self._head = format_record(HEAD + NO_IDS + dump_json({"resource": resource}))
         self._before_segment = before_segment
         self._soft_limit = segment_bytes(max_disk_bytes)
         self._hard_limit = max(self._soft_limit, min(SEGMENT_HARD_BYTES, max_disk_bytes // 8), _SMALLEST_SEGMENT_BYTES)
+        self._allowance = max(max_disk_bytes // 8 - self._hard_limit, 0)
         self._segment_count = 0
         self._segments: dict[str, OpenSegment] = {}
         self._current: OpenSegment | None = None
@@ -158,15 +197,15 @@ class Writer:
     def _rotate(self) -> OpenSegment:
         self._before_segment()
         self._segment_count += 1
-        path = self._host.journal / f"{self.name}-{self._segment_count:06d}.log"
-        segment = OpenSegment(path)
+        path = self._host.journal / f"{self.name}-{self._segment_count:06d}.v2.log"
+        segment = OpenSegment(path, self._allowance)
         try:
             segment.append(self._head)
         except BaseException:
             os.close(segment.fd)
             path.unlink()
             raise
-        self._segments[path.stem] = segment
+        self._segments[path.name.partition(".")[0]] = segment
         self._retire(successor=segment)
         return segment
 

@@ -1,0 +1,30 @@
+"""A record is one line: RS, type, trace id, span id, JSON header, TAB, two checksums, input, TAB, output, LF.
+
+The first CRC-32 covers all before the first TAB, and the second the payloads, so a span outlives damage to those.
+A piece's record has its pool's number and its own in place of the ids, no header, and the piece as its input.
+"""
+
+from zlib import crc32
+
+CHECKSUMS_LENGTH = 16
+
+
+def format_record(head: bytes, body: bytes = b"\t") -> bytes:
+    """`head` is the type, the ids and the header. `body` is the input, a TAB and the output."""
+    return b"\x1e%b\t%b%b\n" % (head, (crc32(head) << 32 | crc32(body)).to_bytes(8, "big").hex().encode(), body)
+
+
+def format_piece(pool: int, index: int, piece: bytes) -> bytes:
+    return format_record(b"P%032d%016d" % (pool, index), piece + b"\t")
+
+
+def has_sound_head(line: bytes) -> bool:
+    end = line.find(b"\t")
+    return end > 0 and line.startswith(b"%08x" % crc32(line[1:end]), end + 1)
+
+
+def split_record(line: bytes) -> tuple[bytes, bytes | None]:
+    """The head, and the body unless that is damaged."""
+    end = line.index(b"\t")
+    body = line[end + 1 + CHECKSUMS_LENGTH : -1]
+    return line[:end], body if line.startswith(b"%08x" % crc32(body), end + 9) else None

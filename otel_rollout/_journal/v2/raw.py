@@ -1,0 +1,77 @@
+"""Reads records, and the pieces that their payloads refer to."""
+
+from array import array
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import orjson
+
+from otel_rollout._journal import raw
+from otel_rollout._journal.damage import DAMAGED_PAYLOAD
+from otel_rollout._journal.span_record import SpanRecord, dump_json
+from otel_rollout._journal.v2 import lines
+from otel_rollout._payload.pieces import references, runs_of
+
+_MAX_KEPT_BYTES = 32 << 20
+_MARK = 1
+
+
+class RawReader(raw.RawReader):
+    def __init__(self, path: Path, check_json: bool = True) -> None:
+        super().__init__(path, check_json)
+        # For each pool: the offset and length of each piece's record. Both are 0 for one that is missing.
+        self._extents: dict[int, array[int]] = {}
+        self._kept: dict[int, list[bytes | None]] = {}
+        self._kept_bytes = 0
+
+    @staticmethod
+    def format_record(kind: bytes, ids: bytes, header: Mapping[str, Any]) -> bytes:
+        return lines.format_record(kind + ids + dump_json(header))
+
+    _is_sound = staticmethod(lines.has_sound_head)
+
+    def close(self) -> None:
+        self._kept, self._kept_bytes = {}, 0
+        super().close()
+
+    def _index_other(self, line: bytes, extent: raw.Extent) -> None:
+        if line[1:2] == raw.PIECE:
+            pool, at = int(line[2:34]), 2 * int(line[34 : raw.HEADER_AT])
+            extents = self._extents.get(pool) or self._extents.setdefault(pool, array("q"))
+            if at >= len(extents):
+                extents.extend((0,) * (at - len(extents)) + extent)
+            elif not extents[at + 1]:
+                extents[at], extents[at + 1] = extent
+        elif line[1:2] == raw.IMAGE:
+            self.text_count += 1  # the background thread is at work
+        else:
+            super()._index_other(line, extent)
+
+    def _read(self, extent: raw.Extent) -> tuple[dict[str, Any], bytes, bytes]:
+        head, body = lines.split_record(self._line_at(extent))
+        header = orjson.loads(head[raw.HEADER_AT :])
+        if body is None:
+            self._damaged_offsets.add(extent[0])
+            return (header, DAMAGED_PAYLOAD, b"") if head[1:2] == raw.START else (header, b"", DAMAGED_PAYLOAD)
+        input, _, output = body.partition(b"\t")
+        return header, input, output
+
+    def _add_pieces(self, span: SpanRecord) -> None:
+        if _MARK in span.input or _MARK in span.output:
+            if self._kept_bytes > _MAX_KEPT_BYTES:
+                self._kept, self._kept_bytes = {}, 0
+            found = references(span.input) + references(span.output)
+            span.pieces = {pool: self._pieces(pool, stop) for each in found for pool, _, stop in runs_of(each)}
+
+    def _pieces(self, pool: int, stop: int) -> list[bytes | None]:
+        kept, extents = self._kept.setdefault(pool, []), self._extents.get(pool, ())
+        for at in range(2 * len(kept), 2 * stop, 2):
+            body = None
+            # A missing record was counted when the scan passed over what is left of it.
+            if at < len(extents) and extents[at + 1]:
+                if (body := lines.split_record(self._line_at((extents[at], extents[at + 1])))[1]) is None:
+                    self._damaged_offsets.add(extents[at])
+                self._kept_bytes += extents[at + 1]
+            kept.append(body and body[:-1])
+        return kept

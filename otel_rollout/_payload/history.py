@@ -1,0 +1,139 @@
+"""The long values that one rollout has stored, so that a later payload can refer to them.
+
+It takes no lock. Whoever adds to a sequence first takes it off its shelf, so that neither another thread nor a signal
+handler meets it half changed.
+"""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from otel_rollout._base.interruptions import reraise_interruption
+from otel_rollout._payload.pieces import Pool
+
+_SHELF = 16
+
+Place = tuple[Pool, int]
+
+
+class Sequence:
+    """A list or a text, as pieces. `sources` has what each piece was made from."""
+
+    __slots__ = ("copy", "count", "opening", "places", "pool", "runs", "size", "sources")
+
+    def __init__(self, sources: Iterable[Any] = (), places: Iterable[Place] = (), pool: Pool | None = None) -> None:
+        self.pool = pool or Pool()
+        self.sources: list[Any] = []
+        self.places: list[Place] = []
+        self.runs: list[list[Any]] = []
+        self.size = 0
+        # How many pieces it had at first. That much is the prompt, and the rest the response.
+        self.opening = 0
+        # For token ids: a private list that only grows, whose first `count` items these pieces hold.
+        self.copy: list[int] | None = None
+        self.count = 0
+        for source, place in zip(sources, places, strict=True):
+            self.refer(source, place)
+
+    def refer(self, source: Any, place: Place) -> None:
+        pool, index = place
+        self.sources.append(source)
+        self.places.append(place)
+        self.size += len(pool.pieces[index])
+        if self.runs and (run := self.runs[-1])[0] is pool and run[2] == index:
+            run[2] += 1
+        else:
+            self.runs.append([pool, index, index + 1])
+
+    def add(self, source: Any, piece: bytes) -> Place:
+        self.pool.pieces.append(piece)
+        self.refer(source, place := (self.pool, len(self.pool.pieces) - 1))
+        return place
+
+
+class Match(NamedTuple):
+    """A value begins with a sequence's pieces from `first` to `stop`, which make `length` of it."""
+
+    sequence: Sequence | None = None
+    first: int = 0
+    stop: int = 0
+    length: int = 0
+
+
+def same(snapshot: Any, value: Any) -> bool:
+    try:
+        return (snapshot == value) is True
+    except Exception as error:  # the user's __eq__, or an array's
+        reraise_interruption(error)
+        return False
+
+
+class Shelf(dict[Sequence, bool]):
+    """The sequences that were used last, the latest last."""
+
+    __slots__ = ()
+
+    def take(self, sequence: Sequence) -> bool:
+        return self.pop(sequence, False)
+
+    def put(self, sequence: Sequence) -> None:
+        sequence.opening = sequence.opening or len(sequence.sources)
+        self[sequence] = True
+        if len(self) > _SHELF:
+            for oldest in list(self)[:-_SHELF]:
+                self.take(oldest)
+
+    def take_copy_of(self, copy: list[int]) -> Sequence | None:
+        return next((each for each in list(self) if each.copy is copy and self.take(each)), None)
+
+    def take_chat_like(self, messages: list[Any]) -> Sequence | None:
+        """The one that these messages continue, or edit. A shared system prompt alone does not make two chats alike."""
+        for chat in reversed(list(self)):
+            count = min(len(chat.sources), len(messages))
+            for at in (count - 1, count - 2, count // 2, count // 2 - 1) if count > 3 else ():
+                if at and same(chat.sources[at], messages[at]) and self.take(chat):
+                    return chat
+        return None
+
+    def longest_match(self, value: Any) -> Match:
+        """From a sequence's start, or from where its response begins."""
+        best = Match()
+        for sequence in list(self):
+            sources = sequence.sources
+            for first in (0, sequence.opening):
+                stop, length = first, 0
+                while stop < len(sources) and value.startswith(sources[stop], length):
+                    stop, length = stop + 1, length + len(sources[stop])
+                if length and length >= best.length:
+                    best = Match(sequence, first, stop, length)
+        return best
+
+    def take_continuation(self, match: Match) -> Sequence:
+        """A sequence that holds just what was matched, for the caller to add to."""
+        found, first, stop, _ = match
+        if found is None:
+            return Sequence()
+        if self.take(found):
+            if first == 0 and stop == len(found.sources):
+                return found
+            self.put(found)
+        return Sequence(found.sources[first:stop], found.places[first:stop])
+
+
+class History:
+    __slots__ = ("chats", "messages", "numbers", "secrets", "size", "texts")
+
+    def __init__(self) -> None:
+        self.secrets: object = None  # it is made for every rollout, and filled in only by a long value
+
+    def reset(self, secrets: object) -> None:
+        """`secrets` is what the pieces will be masked with."""
+        self.chats, self.numbers, self.texts = Shelf(), Shelf(), Shelf()
+        # Where each message's JSON is, whatever chat it was in.
+        self.messages: dict[bytes, Place] = {}
+        self.size = 0
+        self.secrets = secrets
+
+    def ready(self, secrets: object, limit: int) -> "History":
+        if self.secrets is not secrets or self.size > 2 * limit:
+            self.reset(secrets)
+        return self

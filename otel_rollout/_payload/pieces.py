@@ -1,0 +1,102 @@
+"""JSON whose long values are references to pieces, so that a rollout stores each message or run of ids once.
+
+A piece is a few whole items of a list, or a stretch of a string, as JSON. A pool numbers its pieces from 0.
+A template is JSON in which a value may be a reference: MARK, `[` or `"`, runs such as `7:0:12 9:3:4`, and MARK. A run
+is a pool, its first piece, and the piece after its last.
+"""
+
+import itertools
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+# JSON text never holds a control character.
+MARK = b"\x01"
+LIST, TEXT = b"[", b'"'
+_DAMAGED = {LIST: b'"[cut: damaged on disk]"', TEXT: b"[cut: damaged on disk]"}
+_MAX_PARSED_BYTES = 1 << 24
+
+# Each pool's pieces. One that is damaged is None.
+Pieces = Mapping[int, Sequence[bytes | None]]
+_pool_numbers = itertools.count()
+
+
+class Pool:
+    """It only grows, so a reference stays true."""
+
+    __slots__ = ("number", "pieces", "written")
+
+    def __init__(self) -> None:
+        self.number = next(_pool_numbers)
+        self.pieces: list[bytes] = []
+        # How many of the pieces each segment has.
+        self.written: dict[object, int] = {}
+
+
+def runs_of(reference: bytes) -> Iterator[tuple[int, int, int]]:
+    for run in reference[1:].split():
+        pool, first, stop = run.split(b":")
+        yield int(pool), int(first), int(stop)
+
+
+def references(template: bytes) -> list[bytes]:
+    return template.split(MARK)[1::2]
+
+
+def piece_or_mark(piece: bytes | None, kind: bytes) -> bytes:
+    return _DAMAGED[kind] if piece is None else piece
+
+
+def _value(reference: bytes, pieces: Pieces) -> bytes:
+    kind, chosen = reference[:1], list[Any]()
+    for pool, first, stop in runs_of(reference):
+        chosen += pieces[pool][first:stop]
+    if None in chosen:
+        chosen = [piece_or_mark(piece, kind) for piece in chosen]
+    return b"[%b]" % b",".join(chosen) if kind == LIST else b'"%b"' % b"".join(chosen)
+
+
+def expand(template: bytes, pieces: Pieces) -> bytes:
+    """The whole JSON."""
+    parts = template.split(MARK)
+    parts[1::2] = [_value(reference, pieces) for reference in parts[1::2]]
+    return b"".join(parts)
+
+
+class TemplateParser:
+    """Parses each piece of a list once. The values that it returns share their items."""
+
+    def __init__(self, complete: Callable[[bytes], bytes] = bytes) -> None:
+        """`complete` is given all JSON before it is parsed."""
+        self._complete = complete
+        # By the identity of a pool's pieces: those pieces, their items, and where each piece's items begin.
+        self._pools: dict[int, tuple[object, list[Any], list[int]]] = {}
+        self._size = 0
+
+    def parse(self, template: bytes, pieces: Pieces) -> Any:
+        if not pieces:
+            return json.loads(self._complete(template))
+        parts, lists = template.split(MARK), []
+        for at in range(1, len(parts), 2):
+            if parts[at].startswith(LIST):
+                lists.append(self._list(parts[at], pieces))
+                parts[at] = b"NaN"  # which our JSON never has, and which the parser asks us about
+            else:
+                parts[at] = _value(parts[at], pieces)
+        return json.loads(self._complete(b"".join(parts)), parse_constant=lambda _: lists.pop(0))
+
+    def _list(self, reference: bytes, pieces: Pieces) -> list[Any]:
+        result: list[Any] = []
+        for number, first, stop in runs_of(reference):
+            pool = pieces[number]
+            _, items, starts = self._pools.get(id(pool)) or self._pools.setdefault(id(pool), (pool, [], [0]))
+            for piece in pool[len(starts) - 1 : stop]:
+                items += json.loads(self._complete(b"[%b]" % piece_or_mark(piece, LIST)))
+                starts.append(len(items))
+                self._size += len(piece or b"")
+            result += items[starts[first] : starts[stop]]
+        return result
+
+    def forget_if_large(self) -> None:
+        if self._size > _MAX_PARSED_BYTES:
+            self._pools, self._size = {}, 0
