@@ -14,7 +14,7 @@ import pydantic
 
 from benchmarks.harness import report
 from otel_rollout._payload.encoder import Encoder
-from otel_rollout._payload.json_text import CutJsonText
+from otel_rollout._payload.history import History
 
 PROSE = "Let us think step by step: the first train leaves at nine, and the well-known second one an hour later. "
 CODE = "def f(x: int, key=None):\n    total_count = g(x, 'a', y=[1, 2]) - 1\n    return {'n': total_count}\n"
@@ -125,17 +125,11 @@ def measure(make, repeats=2):
         encoder.encode("compile: the patterns first")
         gc.collect()
         start = time.thread_time()
-        text = encoder.encode(value)
+        text = encoder.encode_for_journal(value, History())
         times.append(time.thread_time() - start)
-    return f"{min(times) * 1000:.1f} ms, {'cut' if isinstance(text, CutJsonText) else 'whole'}, {len(text) // 1000} kB"
+    return f"{min(times) * 1000:.1f} ms, {'cut' if text.is_cut else 'whole'}, {len(text) // 1000} kB"
 
 
 def main():
-    for name, make in WHOLE.items():
-        report(f"encoding {name}", measure(make), "whole")
-    for name, make in CUT.items():
-        report(f"encoding {name}", measure(make), "about 30 ms")
-
-
-if __name__ == "__main__":
-    main()
+    for name, make in (WHOLE | CUT).items():
+        report(f"encoding {name}", measure(make))

@@ -1,10 +1,11 @@
-"""What our OTLP encoder saves over the stock one, from journal records to a request: python -m benchmarks.exporters"""
+"""What our OTLP encoder saves over the stock one, from journal records to a request."""
 
 import time
 
 import orjson
 from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 
+from benchmarks.harness import report
 from otel_rollout._export import SpanRecord, keys, to_readable
 from otel_rollout_exporters._shared.protobuf import encode_requests
 
@@ -38,12 +39,10 @@ def microseconds_a_span(encode, spans):
 
 
 def main():
-    print("| Span | Ours, µs of CPU | Stock, µs of CPU |\n|---|---|---|")
     for tokens in (150, 4000):
         spans = list(records(tokens))
-        times = " | ".join(f"{microseconds_a_span(encode, spans):.0f}" for encode in (ours, stock))
-        print(f"| {spans[0].payload_bytes / 1000:.0f} kB | {times} |")
-
-
-if __name__ == "__main__":
-    main()
+        times = [microseconds_a_span(encode, spans) for encode in (ours, stock)]
+        report(
+            f"OTLP for a span of {spans[0].payload_bytes / 1000:.0f} kB",
+            f"ours {times[0]:.0f} µs, stock {times[1]:.0f} µs",
+        )

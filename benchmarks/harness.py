@@ -2,6 +2,7 @@
 
 import array
 import contextlib
+import functools
 import json
 import os
 import subprocess
@@ -17,6 +18,7 @@ from tests.support.workspace import ROOT, eventually, free_port
 
 PYTHON = FRAMEWORKS / "python"
 _scratch = tempfile.TemporaryDirectory(prefix="otel_rollout_bench_", ignore_cleanup_errors=True)
+losses = []
 
 
 def scratch():
@@ -24,8 +26,16 @@ def scratch():
 
 
 def prepare():
-    os.environ |= {"BENCH_TOKENS": str(scratch() / "tokens"), "PYTHONPATH": str(ROOT)}
+    os.environ |= {"BENCH_TOKENS": str(scratch() / "tokens"), "PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT}/exporters"}
     subprocess.run([PYTHON, "-m", "benchmarks.tokens", os.environ["BENCH_TOKENS"]], check=True, capture_output=True)
+
+
+@functools.cache
+def released_path():
+    """A PYTHONPATH that has the first release's packages, and these benchmarks."""
+    folder, archive = scratch(), ["git", "archive", "cc0d919", "otel_rollout", "exporters"]
+    subprocess.run(["tar", "-x"], input=subprocess.check_output(archive, cwd=ROOT), cwd=folder, check=True)
+    return os.pathsep.join(map(str, (folder, folder / "exporters", ROOT)))
 
 
 def start(module, *arguments, python=PYTHON, cwd=None, **env):
@@ -60,9 +70,6 @@ class Sink:
         ids = array.array("Q", self._ids.read_bytes())
         return len(set(ids)), len(ids)
 
-    def bytes_taken(self):
-        return sum(map(int, self._ids.with_suffix(".bytes").read_text().split()))
-
 
 def resident_mb(pid="self", peak=False):
     fields = dict(line.split(":", 1) for line in Path(f"/proc/{pid}/status").read_text().splitlines())
@@ -95,5 +102,12 @@ class ShipperWatch(threading.Thread):
                 time.sleep(0.02)
 
 
-def report(figure, value, target=""):
-    print(f"| {figure} | {value} | {target} |", flush=True)
+def report(figure, value):
+    print(f"| {figure} | {value} |", flush=True)
+
+
+def check_delivery(what, made, delivered, is_ours=True):
+    """A peer's loss is shown, and ours also fails the run."""
+    if delivered != made:
+        report(what, f"**{delivered:,} of {made:,} spans delivered**")
+        losses.extend([what] * is_ours)

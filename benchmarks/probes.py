@@ -1,8 +1,10 @@
 """Measurements that run inside a training process: python -m benchmarks.probes NAME [ARGUMENTS]"""
 
 import asyncio
+import contextlib
 import gc
 import json
+import statistics
 import sys
 import time
 import timeit
@@ -36,7 +38,7 @@ def memory(payload, *marks):
         while step * workload.SPANS_PER_STEP < mark:
             asyncio.run(run_step(step := step + 1))
         added.append(resident_mb() - before)
-    return added
+    return added, step * workload.SPANS_PER_STEP
 
 
 def token_text():
@@ -93,6 +95,45 @@ def record(payload, steps, first_step=1):
         asyncio.run(run_step(step))
         sizes.append(resident_mb())
     return sizes[len(sizes) // 10], sizes[-1]
+
+
+def wide_rollout(spans):
+    import otel_rollout as o
+
+    ask, tool = o.rollout_trace_op(lambda prompt: f"about {prompt}", kind="llm"), o.rollout_trace_op(len, kind="tool")
+    with o.rollout_trace_attr(0, 1, 0):
+        for number in range(int(spans) // 2):
+            tool(ask(f"question {number}"))
+        o.set_reward(0)
+
+
+def openai_calls(message_count):
+    """The process's CPU for one call in µs, outside a rollout and inside. A rollout has five calls."""
+    import openai
+
+    import otel_rollout as o
+
+    http = sys.modules[
+        next(base for base in openai.DefaultHttpxClient.__mro__ if base.__name__ == "Client").__module__.split(".")[0]
+    ]
+    said = {"role": "assistant", "content": "An answer of a few words. " * 16}
+    reply = {"id": "1", "object": "chat.completion", "model": "m", "choices": [{"index": 0, "message": said}]}
+    transport = http.MockTransport(lambda request: http.Response(200, json=reply))
+    client = openai.OpenAI(api_key="none", base_url="http://localhost/v1", http_client=http.Client(transport=transport))
+
+    def cost(block):
+        began = time.process_time()
+        for _ in range(20):
+            with block():
+                chat = [{"role": "user", "content": f"Question {n}. " * 32} for n in range(int(message_count))]
+                for _ in range(5):
+                    answer = client.chat.completions.create(model="m", messages=chat).choices[0].message
+                    chat += [{"role": "assistant", "content": answer.content}, {"role": "user", "content": "Go on."}]
+        o.flush()
+        return (time.process_time() - began) * 1e4
+
+    rounds = [(cost(contextlib.nullcontext), cost(o.rollout_trace_attr)) for _ in range(7)]
+    return [statistics.median(column) for column in zip(*rounds, strict=True)]
 
 
 if __name__ == "__main__":

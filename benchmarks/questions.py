@@ -1,14 +1,14 @@
-"""How long the commands take on a compacted run of a million spans, and on a tenth of it."""
+"""How long the commands take on a run of ten million spans, and on one rollout of 50,000."""
 
 import os
-import shutil
 import subprocess
 import sys
 import time
-from pathlib import Path
 
-from benchmarks.harness import report, scratch
-from otel_rollout._journal.layout import find_run
+from benchmarks.harness import ShipperWatch, report, result_of, scratch, start
+from otel_rollout._journal import sql
+
+SPANS = int(os.environ.get("BENCH_SPANS", 10_000_000))
 
 
 def timed_command(directory, *arguments):
@@ -21,25 +21,41 @@ def timed_command(directory, *arguments):
     return time.perf_counter() - began, usage.ru_maxrss / 1000
 
 
-def time_questions(large):
-    small = scratch()
-    run = find_run(large, None)
-    shutil.copytree(run.path, small / run.run_id)
-    for segment in (segments := find_run(small, None).host().segments())[len(segments) // 10 :]:
-        segment.path.unlink()
-    for command in ("summary", "status", "show --worst"):
-        (few_s, _), (many_s, many_mb) = (
-            min(timed_command(each, *command.split()) for _ in range(3)) for each in (small, large)
-        )
-        value = f"{many_s:.2f} s and {many_mb:.0f} MB at 1M spans, {few_s:.2f} s at 100k"
-        report(f"`{command}`", value, "under 2 s and 1 GB; at most 10 times")
-    seconds, _ = timed_command(large, "report")
-    report(
-        "`report` at 1M spans",
-        f"{seconds:.0f} s, {(run.path / 'report.html').stat().st_size / 1e6:.1f} MB",
-        "under 20 MB",
-    )
+def recorded(folder, *probe):
+    process = start("probes", *probe, OTEL_ROLLOUT_DIR=folder)
+    shipper = ShipperWatch(folder)
+    result_of(process)
+    shipper.join()
+    return shipper.host
 
 
-if __name__ == "__main__":
-    time_questions(Path(sys.argv[1]))
+def large_run(folder):
+    """Copies of one real segment of two steps, with ids and steps of their own. Only the roots keep their payloads."""
+    segment = recorded(folder, "record", "full", 2).segments()[0]
+    with sql.connect() as connection:
+        connection.execute(f"CREATE TABLE model AS FROM read_parquet({sql.file_list([segment.path])})")
+        connection.execute("UPDATE model SET payloads = NULL, checksum = NULL WHERE parent_id IS NOT NULL")
+        for copy in range(1, -(-SPANS // segment.span_count)):
+            name = f"{segment.writer}-{copy + 100:06d}"
+            changes = [
+                f"left(md5({ids} || {copy}), length({ids})) AS {ids}" for ids in ("trace_id", "span_id", "parent_id")
+            ]
+            changes += [f"{time} + {copy} * 10_000_000_000 AS {time}" for time in ("start_ns", "end_ns")]
+            changes += [f"step + {2 * copy} AS step", f"group_id || '/{copy}' AS group_id", f"'{name}' AS segment"]
+            target = sql.literal(segment.path.with_name(segment.path.name.replace(segment.name, name)))
+            connection.execute(
+                f"COPY (SELECT * REPLACE ({', '.join(changes)}) FROM model) TO {target} (COMPRESSION zstd)"
+            )
+    return folder
+
+
+def time_commands(folder, label, commands=("summary", "status", "show --worst")):
+    for command in commands:
+        seconds, megabytes = min(timed_command(folder, *command.split()) for _ in range(3))
+        report(f"`{command}` on {label}", f"{seconds:.1f} s, {megabytes:.0f} MB")
+
+
+def main():
+    recorded(folder := scratch(), "wide_rollout", 50_000)
+    time_commands(folder, "one rollout of 50,000 spans", ["show --worst"])
+    time_commands(large_run(scratch()), f"{SPANS:,} spans")

@@ -15,9 +15,8 @@ class Handler(BaseHTTPRequestHandler):
                 gzip.decompress(body) if self.headers["Content-Encoding"] else body
             )
             scopes = (scope for resource in request.resource_spans for scope in resource.scope_spans)
-            with open(sys.argv[2], "ab", buffering=0) as ids, open(sys.argv[2] + ".bytes", "a") as sizes:
+            with open(sys.argv[2], "ab", buffering=0) as ids:
                 ids.write(b"".join(span.span_id for scope in scopes for span in scope.spans))
-                print(len(body), file=sizes)
         self.send_response(200)
         self.send_header("Content-Length", "0")
         self.end_headers()

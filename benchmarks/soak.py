@@ -10,7 +10,7 @@ from pathlib import Path
 
 from benchmarks import workload
 from benchmarks.harness import ShipperWatch, Sink, prepare, report, result_of, scratch, start
-from benchmarks.questions import time_questions
+from benchmarks.questions import time_commands
 
 PROCESSES, STEPS, UP_S, DOWN_S = 8, 62, 25, 5
 # The first outage is long, so that the backlog has to come back from compacted segments too.
@@ -31,13 +31,9 @@ early, late = (max(column) for column in zip(*map(result_of, processes), strict=
 made, (distinct, taken) = PROCESSES * STEPS * workload.SPANS_PER_STEP, sink.counts()
 quarter = len(shipper.resident) // 4
 quarters = ", ".join(f"{statistics.median(shipper.resident[i * quarter :][:quarter]):.0f}" for i in range(4))
-report(
-    "soak",
-    f"{made:,} spans, {restarts} restarts, {time.monotonic() - began:.0f} s: "
-    f"{made - distinct} lost, {taken - distinct} twice",
-    "0 lost",
-)
-report("the largest training process", f"{early:.0f} MB after a tenth, {late:.0f} MB at the end", "flat")
-report("the shipper, quarter by quarter", f"{quarters} MB; peak {shipper.peak_mb:.0f} MB", "flat, under 300 MB")
-time_questions(folder)
+took = time.monotonic() - began
+report("soak", f"{made:,} spans, {restarts} restarts, {took:.0f} s: {made - distinct} lost, {taken - distinct} twice")
+report("the largest training process", f"{early:.0f} MB after a tenth, {late:.0f} MB at the end")
+report("the shipper, quarter by quarter", f"{quarters} MB; peak {shipper.peak_mb:.0f} MB")
+time_commands(folder, "the soak's run", ["summary", "status", "show --worst", "report"])
 sys.exit(made != distinct)

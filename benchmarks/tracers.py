@@ -10,12 +10,17 @@ import json
 import statistics
 import sys
 import time
+from pathlib import Path
 
-from benchmarks import workload
+from benchmarks import conversation, workload
+
+
+def build(op, rollout, payload, *more):
+    return (conversation if payload in conversation.SHAPES else workload).build(op, rollout, payload, *more)
 
 
 def untraced(payload):
-    return workload.build(lambda kind: lambda function: function, lambda *ids: contextlib.nullcontext(), payload), bool
+    return build(lambda kind: lambda function: function, lambda *ids: contextlib.nullcontext(), payload), bool
 
 
 def ours(payload, tokenizer=None):
@@ -24,7 +29,13 @@ def ours(payload, tokenizer=None):
     def op(kind):
         return o.rollout_trace_op(kind=kind)
 
-    return workload.build(op, o.rollout_trace_attr, payload, o.set_reward, tokenizer), lambda: o.flush(300)
+    return build(op, o.rollout_trace_attr, payload, o.set_reward, tokenizer), lambda: o.flush(300)
+
+
+def decoding(payload):
+    from benchmarks.tokens import tokenizer
+
+    return ours(payload, tokenizer())
 
 
 def stock(payload):
@@ -61,7 +72,7 @@ def stock(payload):
         current.set(identity)
         return tracer.start_as_current_span("rollout", attributes=identity)
 
-    return workload.build(lambda kind: decorate, rollout, payload), provider.force_flush
+    return build(lambda kind: decorate, rollout, payload), provider.force_flush
 
 
 def logfire(payload):
@@ -72,7 +83,7 @@ def logfire(payload):
     def rollout(sample, step, number):
         return logfire.span("rollout", sample_index=sample, step=step, rollout_n=number)
 
-    return workload.build(lambda kind: logfire.instrument(record_return=True), rollout, payload), logfire.force_flush
+    return build(lambda kind: logfire.instrument(record_return=True), rollout, payload), logfire.force_flush
 
 
 def verl_mlflow(payload):
@@ -80,8 +91,12 @@ def verl_mlflow(payload):
     from verl.utils import rollout_trace as verl
 
     verl.RolloutTraceConfig.init("bench", "bench", "mlflow")
-    run_step = workload.build(lambda kind: verl.rollout_trace_op, verl.rollout_trace_attr, payload)
+    run_step = build(lambda kind: verl.rollout_trace_op, verl.rollout_trace_attr, payload)
     return run_step, mlflow.flush_trace_async_logging
+
+
+def bytes_written():
+    return int(Path("/proc/self/io").read_text().split()[3])
 
 
 def main(name, payload, steps):
@@ -90,13 +105,17 @@ def main(name, payload, steps):
     flush()
     gc.collect(), gc.freeze()
     print(flush=True), input()  # the caller notes the shipper's CPU time here
-    costs = []
-    for step in range(1, int(steps) + 1):
+    costs, growths, written, steps = [], [], bytes_written(), int(steps)
+    for step in range(1, steps + 1):
         began = time.process_time()
         asyncio.run(run_step(step))
         flush()
-        costs.append((time.process_time() - began) * 1e6 / workload.SPANS_PER_STEP)
-    print(json.dumps({"us": statistics.median(costs), "made": int(steps) * workload.SPANS_PER_STEP + 64}))
+        costs.append((time.process_time() - began) * 1e6 / run_step.spans)
+        if turns := getattr(run_step, "turn_times", None):
+            growths.append(statistics.median(turns[-7:]) / statistics.median(turns[6:13]))
+    found = {"us": statistics.median(costs), "growth": statistics.median(growths or [0])}
+    found |= {"timed": steps * run_step.spans, "made": steps * run_step.spans + run_step.warm_up_spans}
+    print(json.dumps(found | {"written_mb": (bytes_written() - written) / steps / 1e6}))
 
 
 if __name__ == "__main__":

@@ -59,5 +59,5 @@ def build(op, rollout, payload, reward=lambda value: None, tokenizer=None):
     async def run_step(step, rollouts=ROLLOUTS):
         await asyncio.gather(*(one(number, step) for number in range(rollouts)))
 
-    run_step.one = one
+    run_step.spans, run_step.warm_up_spans = SPANS_PER_STEP, 8 * SPANS_PER_ROLLOUT
     return run_step

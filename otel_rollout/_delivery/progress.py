@@ -32,7 +32,8 @@ class Cursor:
 
     def unsent(self, span_count: int) -> int:
         """How many have not been tried yet."""
-        return max(span_count - self.next - self.unreadable, 0)
+        ahead = sum(position >= self.next for position in self.sent_out_of_order)
+        return max(span_count - self.next - self.unreadable - ahead, 0)
 
     def postpone(self, positions: list[int]) -> None:
         if positions and not self.postponed:

@@ -35,9 +35,9 @@ def first_batch(spans: Iterable[SpanRecord], images: ImageReader) -> list[SpanRe
 
 
 class RawBatches:
-    def __init__(self, segment: Segment, check_json: bool, images: ImageReader) -> None:
+    def __init__(self, segment: Segment, checks_all: bool, images: ImageReader) -> None:
         self._images = images
-        self._reader = open_raw(segment, check_json)
+        self._reader = open_raw(segment, checks_all)
         self._waiting: tuple[int, float] | None = None
         self._text_may_come_until = 0
         self.span_count = 0

@@ -29,13 +29,13 @@ class CompactedFormat(Protocol):
         """The spans for which the SQL condition holds, in any order."""
 
 
-def open_raw(segment: Segment, check_json: bool = True) -> RawReader:
-    return _RAW_READERS[segment.format](segment.path, check_json)
+def open_raw(segment: Segment, checks_all: bool = True) -> RawReader:
+    return _RAW_READERS[segment.format](segment.path, checks_all)
 
 
 def close_open_spans(host: HostDir, segment: Segment, seal: bool) -> int:
     """End a dead writer's open spans as interrupted, and return how many there were."""
-    return open_raw(segment, check_json=False).close_open_spans(host.writer_file(segment.writer), seal)
+    return open_raw(segment, checks_all=False).close_open_spans(host.writer_file(segment.writer), seal)
 
 
 def compacted_format(segment: Segment) -> CompactedFormat:

@@ -46,9 +46,9 @@ class Entry:
 class RawReader(abc.ABC):
     """The file stays open from a `scan` until `close`, so compaction may delete it meanwhile."""
 
-    def __init__(self, path: Path, check_json: bool = True) -> None:
+    def __init__(self, path: Path, checks_all: bool = True) -> None:
         self._file: BinaryIO | None = None
-        self._check_json = check_json
+        self._checks_all = checks_all
         self._damaged_offsets: set[int] = set()
         self._offset = 0
         self._ends_mid_record = False
@@ -164,14 +164,17 @@ class RawReader(abc.ABC):
     def _line_at(self, extent: Extent) -> bytes:
         return os.pread(self._opened().fileno(), extent[1], extent[0])
 
-    def outline(self, entry: Entry) -> tuple[bool, Any]:
-        """Whether an ended span failed, and its step if it is a rollout's root."""
+    def outline_of_root(self, entry: Entry) -> tuple[bool, Any] | None:
+        """For a rollout's root that has ended: whether it failed, and its step."""
+
+        def header(extent: Extent) -> Any:
+            return orjson.loads(self._line_at(extent).partition(b"\t")[0][HEADER_AT:])
+
         with ignoring(ValueError, KeyError, TypeError, AttributeError):
-            start, end = (self._line_at(each).partition(b"\t")[0] for each in (entry.start, entry.end or entry.start))
-            attributes = orjson.loads(start[HEADER_AT:])["attributes"]
-            step = attributes.get(keys.STEP) if attributes.get(keys.KIND) == "rollout" else None
-            return orjson.loads(end[HEADER_AT:]).get("status") == STATUS_ERROR, step
-        return False, None
+            attributes = header(entry.start)["attributes"]
+            if entry.end and attributes.get(keys.KIND) == "rollout":
+                return header(entry.end).get("status") == STATUS_ERROR, attributes.get(keys.STEP)
+        return None
 
     def load(self, entry: Entry) -> SpanRecord | None:
         """None if a record was damaged on disk. The payloads may be templates: see `SpanRecord.whole`."""

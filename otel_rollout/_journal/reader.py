@@ -93,7 +93,7 @@ class SpanCounter:
     def _count(self, segment: Segment) -> int:
         count = self._known_counts.get(segment.name, segment.span_count)
         if count is None:
-            with self._readers.setdefault(segment.name, open_raw(segment)) as reader:
+            with self._readers.setdefault(segment.name, open_raw(segment, checks_all=False)) as reader:
                 reader.ended.clear()
             if not reader.sealed:
                 self.unsealed.append(segment)

@@ -1,7 +1,7 @@
 """What each step of encoding is charged, in nominal nanoseconds.
 
 The walk counts these instead of reading a clock, so a value is cut at the same place however busy the machine is.
-`python -m benchmarks.encoding` shows how they compare with real time.
+`python -m benchmarks encoding` shows how they compare with real time.
 """
 
 import gc

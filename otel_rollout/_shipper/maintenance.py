@@ -12,6 +12,7 @@ from otel_rollout._delivery.progress import Progress
 from otel_rollout._export.errors import describe
 from otel_rollout._journal.files import bytes_in, read_json, write_json
 from otel_rollout._journal.formats import compacted_format, segment_bytes
+from otel_rollout._journal.image_files import image_files
 from otel_rollout._journal.layout import HostDir, LaunchDir, Segment
 
 # A raw segment is cheaper to deliver from, so compaction gives delivery this long to come first.
@@ -32,7 +33,7 @@ class Maintenance:
         self._began = time.time()
         self._failed_at: dict[Path, float] = {}
         self._usage: dict[str, int] = {}
-        for folder in (host.journal, host.compacted):
+        for folder in (host.journal, host.compacted, host.images):
             for leftover in folder.glob(".*.tmp"):
                 # A young one may be a segment that its writer is restoring.
                 if self._began - leftover.stat().st_mtime > 5:
@@ -98,14 +99,26 @@ class Maintenance:
         whole = [
             segment for segment in self._host.compacted_segments() if not _payloads_dropped_marker(segment).exists()
         ]
-        whole.sort(key=lambda each: (not self._is_delivered(each, each.span_count or 0), each.path.stat().st_mtime))
-        for segment in filter(self._may_try, whole):
+        delivered = {segment for segment in whole if self._is_delivered(segment, segment.span_count or 0)}
+        files: dict[Path, Segment | None] = {segment.path: segment for segment in whole if self._may_try(segment)}
+        files |= dict.fromkeys(image_files(self._host))
+        # An image's time is that of its last use. One that is older than a delivered segment counts as delivered.
+        delivered_until = max((segment.path.stat().st_mtime for segment in delivered), default=0)
+
+        def order(path: Path) -> tuple[bool, float]:
+            changed_at = path.stat().st_mtime
+            return (files[path] not in delivered if files[path] else changed_at > delivered_until, changed_at)
+
+        for path in sorted(files, key=order):
             if wanted_bytes <= 0:
                 break
-            before = segment.path.stat().st_size
+            wanted_bytes -= path.stat().st_size
+            if (segment := files[path]) is None:
+                path.unlink()
+                continue
             try:
                 compacted_format(segment).drop_payloads(segment)
                 _payloads_dropped_marker(segment).touch()
             except sql.DatabaseError:  # it is damaged, or there is no room even for the smaller copy
-                self._failed_at[segment.path] = time.monotonic()
-            wanted_bytes -= before - segment.path.stat().st_size
+                self._failed_at[path] = time.monotonic()
+            wanted_bytes += path.stat().st_size

@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import time
 from collections.abc import Callable
 
 from otel_rollout._base import keys
@@ -18,9 +19,12 @@ from otel_rollout._journal.layout import Segment
 from otel_rollout._journal.reader import find_traces
 from otel_rollout._journal.span_record import SpanRecord
 from otel_rollout._shipper.exporters import build_exporter
+from otel_rollout._shipper.urgent_rollouts import UrgentRollouts
 
 # Most server errors pass, so a batch is tried whole this often before it is split.
 _ERRORS_BEFORE_SPLIT = 3
+# A backend that keeps a sender busy for this long is behind. Urgent rollouts then get a turn, and the backlog another.
+IN_ORDER_S = 2.0
 
 
 class Sender:
@@ -29,7 +33,7 @@ class Sender:
         progress: Progress,
         tell: Callable[[str], None],
         advance: Callable[[int], None] = lambda count: None,
-        check_json: bool = True,
+        checks_all: bool = True,
         build: Callable[[Destination, str], Backend] = build_exporter,
     ) -> None:
         self.progress = progress
@@ -41,7 +45,7 @@ class Sender:
         self._images = ImageReader(self._host)
         self._tell = tell
         self._advance = advance
-        self._check_json = check_json
+        self._checks_all = checks_all
         self._build = build
         self._backends: dict[str, Backend] = {}
         self._projects: dict[str, str] = {}
@@ -52,6 +56,8 @@ class Sender:
         self._failed_segment = ""
         self._errors_in_a_row = 0
         self._random = random.Random(0)
+        self._urgent = UrgentRollouts()
+        self._in_order_since = 0.0
 
     def _segments(self) -> list[Segment]:
         return [segment for segment in self._host.segments() if self.progress.covers(segment.name)]
@@ -62,7 +68,7 @@ class Sender:
         segments = [segment for segment in self._segments() if segment.name not in self._finished]
         # Resume after a segment that failed, so that it cannot hold up the others for good.
         segments.sort(key=lambda segment: segment.name <= self._failed_segment)
-        complete = True
+        complete, self._in_order_since = True, time.monotonic()
         for segment in segments:
             try:
                 complete &= self._drain_segment(segment)
@@ -84,7 +90,7 @@ class Sender:
         return (
             CompactedBatches(segment, self._images)
             if segment.compacted
-            else RawBatches(segment, self._check_json, self._images)
+            else RawBatches(segment, self._checks_all, self._images)
         )
 
     def _drain_segment(self, segment: Segment) -> bool:
@@ -95,6 +101,8 @@ class Sender:
             batches.refresh()
             position = seen = self._seen_next.get(segment.name, 0)
             while position < batches.span_count:
+                if time.monotonic() - self._in_order_since > IN_ORDER_S:
+                    self._send_urgent()
                 position, is_moving = self._send_next(segment, batches)
                 if not is_moving:
                     break
@@ -105,6 +113,12 @@ class Sender:
         elif position > seen:
             batches.forget_before(position)
         return position >= batches.span_count
+
+    def _send_urgent(self) -> None:
+        failed, newest = self._urgent.find([each for each in self._segments() if each.name not in self._finished])
+        self._send_out_of_turn(failed, lambda segment: segment.name not in self._finished)
+        self._send_out_of_turn(newest, lambda segment: segment.name not in self._finished, only_picked=True)
+        self._in_order_since = time.monotonic()
 
     def _send_next(self, segment: Segment, batches: RawBatches | CompactedBatches) -> tuple[int, bool]:
         """The position reached, and whether it moved."""
@@ -153,7 +167,18 @@ class Sender:
 
     def send_traces(self, trace_ids: set[str]) -> bool:
         """Send whatever these traces have not had sent, out of turn."""
-        for segment, spans in find_traces(self._host, trace_ids, lambda segment: self.progress.covers(segment.name)):
+        self._send_out_of_turn(trace_ids, lambda segment: True)
+        return True
+
+    def _send_out_of_turn(
+        self, trace_ids: set[str], within: Callable[[Segment], bool], only_picked: bool = False
+    ) -> None:
+        if not trace_ids:
+            return
+        for segment, spans in find_traces(
+            self._host, trace_ids, lambda each: self.progress.covers(each.name) and within(each)
+        ):
+            spans.sort(key=lambda span: span.position)
             while spans:
                 with self.progress.lock():
                     cursor = self.progress.cursor(segment.name)
@@ -163,7 +188,7 @@ class Sender:
                         for span in spans
                         if span.exported
                         and span.position not in already_sent
-                        and not (span.position < cursor.next and is_picked(span, cursor.ratio))
+                        and (span.position >= cursor.next if is_picked(span, cursor.ratio) else not only_picked)
                     ]
                     unsent = first_batch(spans, self._images)
                     spans = spans[len(unsent) :]
@@ -172,7 +197,6 @@ class Sender:
                     self.progress.save(segment.name, cursor)
                 self._advance(len(unsent) - len(outcome.postponed))
                 _raise_if_down(outcome)
-        return True
 
     def postpone_rejected(self) -> None:
         """Have the spans that the backend refused tried again."""

@@ -1,6 +1,7 @@
 """Printing. A run's text is untrusted, so it reaches the terminal only as plain text with its controls spelled out."""
 
 import decimal
+import functools
 import json
 import math
 import sys
@@ -10,6 +11,7 @@ from typing import Any
 import click
 from rich import box
 from rich.console import Console
+from rich.style import Style
 from rich.table import Table
 from rich.text import Text
 
@@ -42,6 +44,14 @@ def as_text(value: Any, limit: int | None = None) -> str:
 
 def line(text: str = "", style: str = "") -> None:
     console().print(Text(printable(text), style), soft_wrap=True)
+
+
+def lines(styled: Iterable[tuple[str, str]]) -> None:
+    """Many lines, each with its style. rich would take a millisecond for each."""
+    is_styled = console().color_system is not None
+    codes = functools.cache(Style.parse)
+    for text, style in styled:
+        print(codes(style).render(printable(text)) if style and is_styled else printable(text))
 
 
 def table(title: str, columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import click
@@ -14,14 +15,17 @@ from otel_rollout.analysis import Span, Trace
 from otel_rollout.analysis._database import Database
 from otel_rollout.analysis._queries.rollouts import PICKS, backend_links, find_rollout
 from otel_rollout.cli._options import json_option, reads_run
-from otel_rollout.cli._output import as_text, line, print_json
+from otel_rollout.cli._output import as_text, line, lines, print_json
 
 _ROLE_STYLES = {"assistant": "bold blue", "tool": "bold yellow"}
 _PAYLOAD_SHOWN = 300
 _MESSAGE_SHOWN = 4000
 
+# Text, and its style.
+_Line = tuple[str, str]
 
-def _print_tree(root: Span) -> None:
+
+def _tree(root: Span) -> Iterator[_Line]:
     depths = {root.span_id: 0}
     for span in root.walk():
         depths |= dict.fromkeys((child.span_id for child in span.children), depths[span.span_id] + 1)
@@ -36,40 +40,40 @@ def _print_tree(root: Span) -> None:
             notes.append("cut off by the length limit")
         start = f"+{(span.start_ns - root.start_ns) / 1e9:.3f}"
         text = f"{start:>9} {took:>10}  {indent}{span.name} [{span.kind or 'other'}]  {'; '.join(notes)}"
-        line(" ".join(text.splitlines()).rstrip(), "red" if span.message else "")
+        yield " ".join(text.splitlines()).rstrip(), "red" if span.message else ""
         for name, payload in (("in", span.input), ("out", span.output)) if span.kind == "tool" else ():
             if payload is not None:
-                line(f"{'':24}{indent}{name}: {without_base64(as_text([payload]))[1:-1][:_PAYLOAD_SHOWN]}", "dim")
+                yield f"{'':24}{indent}{name}: {without_base64(as_text([payload]))[1:-1][:_PAYLOAD_SHOWN]}", "dim"
 
 
-def _print_indented(text: str) -> None:
+def _indented(text: str) -> _Line:
     """So that a model cannot pass its text off as ours."""
-    line("\n".join(f"  {each}" for each in text.splitlines()))
+    return "\n".join(f"  {each}" for each in text.splitlines()), ""
 
 
-def _print_message(message: Message, number: int, whole: bool) -> None:
+def _message(message: Message, number: int, whole: bool) -> Iterator[_Line]:
     role, text = role_of(message), message_text(message)
     name = f" ({as_text(message['name'], 80)})" if role == "tool" and message.get("name") else ""
-    line("\n" + " ".join(f"{role}{name}:".splitlines()), _ROLE_STYLES.get(role, "bold"))
-    _print_indented(as_text(text, None if whole else _MESSAGE_SHOWN))
+    yield "\n" + " ".join(f"{role}{name}:".splitlines()), _ROLE_STYLES.get(role, "bold")
+    yield _indented(as_text(text, None if whole else _MESSAGE_SHOWN))
     if not whole and len(text) > _MESSAGE_SHOWN:
-        line(f"--message {number} prints all of it.", "dim")
+        yield f"--message {number} prints all of it.", "dim"
 
 
-def _print_threads(trace: Trace, whole: bool) -> None:
+def _threads(trace: Trace, whole: bool) -> Iterator[_Line]:
     numbers = itertools.count(1)
     for thread in trace.threads:
         if len(trace.threads) > 1 or thread.source != POLICY:
             note = ", without what earlier threads show" if thread.number and thread.source == POLICY else ""
-            line(f"\nThread {thread.number} ({thread.source}{note})", "bold underline")
+            yield f"\nThread {thread.number} ({thread.source}{note})", "bold underline"
         for message in thread.messages:
-            _print_message(message, next(numbers), whole)
+            yield from _message(message, next(numbers), whole)
 
 
-def _print_calls(trace: Trace) -> None:
+def _calls(trace: Trace) -> Iterator[_Line]:
     for span in trace.root.walk():
         if span.kind in ("llm", "tool", "reward"):
-            line("\n" + " ".join(f"{span.name} [{span.kind}] {span.span_id}".splitlines()), "bold")
+            yield "\n" + " ".join(f"{span.name} [{span.kind}] {span.span_id}".splitlines()), "bold"
             payloads = {"in": span.input, "out": span.output}
             if span.input is None:  # another library's span has them in its attributes
                 foreign = read_foreign_span(span.attributes)
@@ -77,7 +81,7 @@ def _print_calls(trace: Trace) -> None:
                 payloads["out"] = foreign.choices or foreign.tool_result or span.output
             for name, payload in payloads.items():
                 if payload is not None:
-                    _print_indented(f"{name}: {without_base64(as_text([payload]))[1:-1]}")
+                    yield _indented(f"{name}: {without_base64(as_text([payload]))[1:-1]}")
 
 
 def _numbered_message(trace: Trace, number: int) -> Message:
@@ -108,11 +112,8 @@ def _print_trace(trace: Trace, links: dict[str, str], whole: bool, calls: bool) 
     if found.get(keys.BATCH_TIMED):
         line("Generation was batched: these times are the batch's.", "dim")
     line()
-    _print_tree(trace.root)
-    if calls:
-        _print_calls(trace)
-    else:
-        _print_threads(trace, whole)
+    lines(_tree(trace.root))
+    lines(_calls(trace) if calls else _threads(trace, whole))
     for name, link in links.items():
         line(f"\n{name}: {link}")
 
@@ -146,7 +147,7 @@ def show(run_dir: RunDir, trace_id: str | None, as_json: bool, validation: bool,
     if number and as_json:
         print_json(_numbered_message(trace, number))
     elif number:
-        _print_message(_numbered_message(trace, number), number, whole=True)
+        lines(_message(_numbered_message(trace, number), number, whole=True))
     elif as_json:
         identity = {key: trace.root.attributes.get(key) for key in keys.IDENTITY}
         print_json({**identity, **dataclasses.asdict(trace), "links": backend_links(run_dir, trace)})

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from otel_rollout import rollout_trace_attr, rollout_trace_op, set_reward
+from otel_rollout._journal.damage import DAMAGED_PAYLOAD
 from otel_rollout._journal.layout import RunDir
 from otel_rollout._journal.reader import read_compacted
 from otel_rollout._journal.v2 import parquet, writer
@@ -51,7 +52,10 @@ def test_a_torn_record_costs_only_itself(journal, tmp_path_factory, data, zeroed
     torn = data.draw(st.integers(1, len(lines) - 1))
     span_id, kept = lines[torn][34:50].decode(), data.draw(st.integers(0, len(lines[torn]) - 2))
     lines[torn] = lines[torn][:kept] + (b"\0" * 9 + b"\n" if zeroed else b"")
-    assert set(read(tmp_path_factory.getbasetemp(), b"".join(lines))) == ended_in(journal) - {span_id}
+    found = read(tmp_path_factory.getbasetemp(), b"".join(lines))
+    if span := found.pop(span_id, None):
+        assert DAMAGED_PAYLOAD in (span.input, span.output)
+    assert set(found) == ended_in(journal) - {span_id}
 
 
 def test_a_real_end_wins_over_an_interruption(journal, tmp_path):

@@ -3,6 +3,11 @@
 import collections
 import sys
 
+import pytest
+
+from otel_rollout._delivery.destinations import Destination
+from otel_rollout._delivery.progress import Progress
+from otel_rollout._shipper import sender
 from otel_rollout._shipper.sender_thread import LagDetector
 from tests.support.workspace import eventually, notices
 
@@ -128,3 +133,26 @@ def test_on_a_nearly_full_disk_new_payloads_are_not_written(work):
     (work.path / "stop").touch()
     (warning,) = notices(work.finish(process).stderr)
     assert "GB free" in warning
+
+
+@pytest.mark.parametrize("compacted", [False, True])
+def test_failed_rollouts_and_the_newest_step_do_not_wait_behind_a_backlog(work, receiver, monkeypatch, compacted):
+    source = """
+        for step in range(1, 6):
+            for sample in range(300):
+                with contextlib.suppress(KeyError), rollout_trace_attr(sample, step):
+                    rollout_trace_op({}.__getitem__ if (step, sample) == (3, 7) else abs)(1)
+    """
+    prelude = "\n        import contextlib" + ("" if compacted else "; os.posix_spawn = None")
+    work.record(prelude + source, OTEL_TRACES_EXPORTER="none")
+    if compacted:
+        work.settle()
+    monkeypatch.setattr(sender, "IN_ORDER_S", -1)
+    progress = Progress(work.host, Destination("otlp", {"OTEL_EXPORTER_OTLP_ENDPOINT": receiver.url}))
+    backlogs = []
+    receiver.answer = lambda spans: backlogs.append(progress.totals({work.host.segments()[0].name: 3000})["backlog"])
+    assert sender.Sender(progress, print).drain()
+    order = [(span.attributes["step"], span.attributes["sample_index"]) for span in receiver.of_kind("rollout")]
+    assert order[:302] == [(3, 7), *((5, sample) for sample in range(300)), (1, 0)]
+    assert len(receiver.spans) == len({span.span_id for span in receiver.spans}) == 3000
+    assert backlogs[:4] == [3000, 2998, 2498, 2398]

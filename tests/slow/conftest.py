@@ -1,6 +1,7 @@
 """The real peers. One that is missing fails its tests; none is skipped."""
 
 import contextlib
+import glob
 import os
 import shutil
 import signal
@@ -60,6 +61,33 @@ def mlflow_serving(folder, *options, python=sys.executable, store=None, **env):
     with serving([*command, "--backend-store-uri", store], port, cwd=folder, env=env) as url:
         requests.get(f"{url}/health", timeout=120)
         yield url
+
+
+@contextlib.contextmanager
+def postgres_serving():
+    (programs, *_) = glob.glob("/usr/lib/postgresql/*/bin")
+    port, as_user = free_port(), {"user": "nobody"} if os.geteuid() == 0 else {}
+    with tempfile.TemporaryDirectory() as folder:
+        os.chmod(folder, 0o777)
+        initdb = [
+            f"{programs}/initdb",
+            "-D",
+            "data",
+            "-U",
+            "me",
+            "-A",
+            "trust",
+            "-E",
+            "UTF8",
+            "--no-locale",
+            "--no-sync",
+        ]
+        subprocess.run(initdb, cwd=folder, check=True, capture_output=True, **as_user)
+        with serving([f"{programs}/postgres", "-D", "data", "-p", port, "-k", folder], port, cwd=folder, **as_user):
+            eventually(
+                lambda: subprocess.run([f"{programs}/pg_isready", "-qh", "127.0.0.1", "-p", str(port)]).returncode == 0
+            )
+            yield f"postgresql+psycopg2://me:hunter2@127.0.0.1:{port}/postgres"
 
 
 @pytest.fixture(scope="session")

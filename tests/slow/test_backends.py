@@ -1,11 +1,8 @@
-import glob
 import json
 import os
 import pty
 import shutil
-import subprocess
 import sys
-import tempfile
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
@@ -14,7 +11,7 @@ import pytest
 import requests
 import yaml
 
-from tests.slow.conftest import PEERS, PROGRAMS, mlflow_serving, serving
+from tests.slow.conftest import PEERS, PROGRAMS, mlflow_serving, postgres_serving, serving
 from tests.support.workspace import ROOT, eventually, free_port, notices
 
 ODD_VALUES = """
@@ -98,29 +95,8 @@ def test_one_demo_run_is_the_same_in_all_three(work, receiver, everywhere, way):
 
 @pytest.fixture
 def postgres():
-    (programs, *_) = glob.glob("/usr/lib/postgresql/*/bin")
-    port, as_user = free_port(), {"user": "nobody"} if os.geteuid() == 0 else {}
-    with tempfile.TemporaryDirectory() as folder:
-        os.chmod(folder, 0o777)
-        initdb = [
-            f"{programs}/initdb",
-            "-D",
-            "data",
-            "-U",
-            "me",
-            "-A",
-            "trust",
-            "-E",
-            "UTF8",
-            "--no-locale",
-            "--no-sync",
-        ]
-        subprocess.run(initdb, cwd=folder, check=True, capture_output=True, **as_user)
-        with serving([f"{programs}/postgres", "-D", "data", "-p", port, "-k", folder], port, cwd=folder, **as_user):
-            eventually(
-                lambda: subprocess.run([f"{programs}/pg_isready", "-qh", "127.0.0.1", "-p", str(port)]).returncode == 0
-            )
-            yield f"postgresql+psycopg2://me:hunter2@127.0.0.1:{port}/postgres"
+    with postgres_serving() as address:
+        yield address
 
 
 @pytest.mark.parametrize("store", ["server", "sqlite", "postgres", "weave"])

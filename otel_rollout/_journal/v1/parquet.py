@@ -12,7 +12,7 @@ from otel_rollout._journal.v1.raw import RawReader
 
 def compact(host: HostDir, segment: Segment, was_watched: bool = False) -> None:
     """`was_watched` means that it was written while this process ran, so no crash of the host can have damaged it."""
-    reader = RawReader(segment.path, check_json=not was_watched)
+    reader = RawReader(segment.path, checks_all=not was_watched)
     parquet.compact(host, segment, reader, f"* EXCLUDE ({', '.join(SHARING_COLUMNS)})", ".parquet")
 
 

@@ -12,7 +12,7 @@ from otel_rollout._journal.span_record import dump_json
 
 
 class RawReader(raw.RawReader):
-    """Without `check_json` a payload is only checked to be text, which spares the shipper parsing every token id."""
+    """Without `checks_all` a payload is only checked to be text, which spares the shipper parsing every token id."""
 
     @staticmethod
     def format_record(kind: bytes, ids: bytes, header: Mapping[str, Any]) -> bytes:
@@ -27,7 +27,7 @@ class RawReader(raw.RawReader):
 
     def _checked(self, payload: bytes, extent: raw.Extent) -> bytes:
         try:
-            if self._check_json:
+            if self._checks_all:
                 orjson.loads(payload)
             elif not payload.isascii():
                 payload.decode()

@@ -6,7 +6,8 @@ A piece's record has its pool's number and its own in place of the ids, no heade
 
 from zlib import crc32
 
-CHECKSUMS_LENGTH = 16
+# From the first TAB.
+_BODY_AT = 17
 
 
 def format_record(head: bytes, body: bytes = b"\t") -> bytes:
@@ -23,8 +24,12 @@ def has_sound_head(line: bytes) -> bool:
     return end > 0 and line.startswith(b"%08x" % crc32(line[1:end]), end + 1)
 
 
-def split_record(line: bytes) -> tuple[bytes, bytes | None]:
-    """The head, and the body unless that is damaged."""
-    end = line.index(b"\t")
-    body = line[end + 1 + CHECKSUMS_LENGTH : -1]
-    return line[:end], body if line.startswith(b"%08x" % crc32(body), end + 9) else None
+def has_sound_body(line: bytes) -> bool:
+    end = line.find(b"\t")
+    return line.startswith(b"%08x" % crc32(memoryview(line)[end + _BODY_AT : -1]), end + 9)
+
+
+def split_record(line: bytes) -> tuple[bytes, bytes, bytes]:
+    """The head, the input and the output."""
+    head, input, output = line.split(b"\t", 2)
+    return head, input[_BODY_AT - 1 :], output[:-1]

@@ -18,12 +18,15 @@ _MARK = 1
 
 
 class RawReader(raw.RawReader):
-    def __init__(self, path: Path, check_json: bool = True) -> None:
-        super().__init__(path, check_json)
+    """With `checks_all` a scan finds all damage. Otherwise a payload is checked when it is read."""
+
+    def __init__(self, path: Path, checks_all: bool = True) -> None:
+        super().__init__(path, checks_all)
         # For each pool: the offset and length of each piece's record. Both are 0 for one that is missing.
         self._extents: dict[int, array[int]] = {}
         self._kept: dict[int, list[bytes | None]] = {}
         self._kept_bytes = 0
+        self._bad_bodies: set[int] = set()
 
     @staticmethod
     def format_record(kind: bytes, ids: bytes, header: Mapping[str, Any]) -> bytes:
@@ -48,14 +51,27 @@ class RawReader(raw.RawReader):
         else:
             super()._index_other(line, extent)
 
-    def _read(self, extent: raw.Extent) -> tuple[dict[str, Any], bytes, bytes]:
-        head, body = lines.split_record(self._line_at(extent))
-        header = orjson.loads(head[raw.HEADER_AT :])
-        if body is None:
+    def _index(self, line: bytes, extent: raw.Extent) -> None:
+        if self._checks_all and not lines.has_sound_body(line):
             self._damaged_offsets.add(extent[0])
-            return (header, DAMAGED_PAYLOAD, b"") if head[1:2] == raw.START else (header, b"", DAMAGED_PAYLOAD)
-        input, _, output = body.partition(b"\t")
-        return header, input, output
+            self._bad_bodies.add(extent[0])
+        super()._index(line, extent)
+
+    def _sound_line_at(self, extent: raw.Extent) -> tuple[bytes, bool]:
+        line = self._line_at(extent)
+        if extent[0] not in self._bad_bodies and (self._checks_all or lines.has_sound_body(line)):
+            return line, True
+        self._damaged_offsets.add(extent[0])
+        return line, False
+
+    def _read(self, extent: raw.Extent) -> tuple[dict[str, Any], bytes, bytes]:
+        line, is_sound = self._sound_line_at(extent)
+        if is_sound:
+            head, input, output = lines.split_record(line)
+        else:
+            head = line.partition(b"\t")[0]
+            input, output = (DAMAGED_PAYLOAD, b"") if head[1:2] == raw.START else (b"", DAMAGED_PAYLOAD)
+        return orjson.loads(head[raw.HEADER_AT :]), input, output
 
     def _add_pieces(self, span: SpanRecord) -> None:
         if _MARK in span.input or _MARK in span.output:
@@ -67,11 +83,11 @@ class RawReader(raw.RawReader):
     def _pieces(self, pool: int, stop: int) -> list[bytes | None]:
         kept, extents = self._kept.setdefault(pool, []), self._extents.get(pool, ())
         for at in range(2 * len(kept), 2 * stop, 2):
-            body = None
+            piece = None
             # A missing record was counted when the scan passed over what is left of it.
             if at < len(extents) and extents[at + 1]:
-                if (body := lines.split_record(self._line_at((extents[at], extents[at + 1])))[1]) is None:
-                    self._damaged_offsets.add(extents[at])
-                self._kept_bytes += extents[at + 1]
-            kept.append(body and body[:-1])
+                line, is_sound = self._sound_line_at((extents[at], extents[at + 1]))
+                piece = lines.split_record(line)[1] if is_sound else None
+                self._kept_bytes += len(line)
+            kept.append(piece)
         return kept
