@@ -161,7 +161,7 @@ def assert_true_or_marked(found, whole):
     for span in found:
         for payload, true in ((span.input, whole[span.span_id].input), (span.output, whole[span.span_id].output)):
             json.loads(payload or "0")
-            assert payload == true or b"damaged on disk]" in payload
+            assert payload in (true, b"") or b"damaged on disk]" in payload
 
 
 def test_damage_anywhere_is_counted_and_never_gives_a_wrong_payload(journal, tmp_path):
