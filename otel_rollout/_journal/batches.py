@@ -40,10 +40,12 @@ class RawBatches:
         self._reader = open_raw(segment, checks_all)
         self._waiting: tuple[int, float] | None = None
         self._text_may_come_until = 0
+        self._scanned_at = 0.0
         self.span_count = 0
         self.sealed = False
 
     def refresh(self) -> None:
+        self._scanned_at = time.monotonic()
         self._reader.scan()
         self.span_count, self.sealed = self._reader.span_count, self._reader.sealed
 
@@ -67,7 +69,8 @@ class RawBatches:
             return False
         if self._waiting is None or self._waiting[0] != self._reader.text_count:
             self._waiting = (self._reader.text_count, time.monotonic())
-        if time.monotonic() - self._waiting[1] < TEXT_WAIT_S:
+        # By the last scan and not the clock, since the text may have come during a slow request.
+        if self._scanned_at - self._waiting[1] < TEXT_WAIT_S:
             return True
         # The decoder has stalled: do not wait again for each span that is already here.
         self._waiting, self._text_may_come_until = None, self.span_count

@@ -7,8 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from otel_rollout import rollout_trace_attr, rollout_trace_op, set_reward
+from otel_rollout._journal import batches
+from otel_rollout._journal.image_files import ImageReader
 from otel_rollout._journal.damage import DAMAGED_PAYLOAD
-from otel_rollout._journal.layout import RunDir
+from otel_rollout._journal.layout import RunDir, Segment
 from otel_rollout._journal.reader import read_compacted
 from otel_rollout._journal.v2 import parquet, writer
 from otel_rollout._journal.v2.raw import RawReader
@@ -132,3 +134,18 @@ def test_a_segment_of_a_later_format_is_named_and_the_others_are_read(tmp_path, 
     with open_run(tmp_path / "runs") as run:
         assert run.sql("SELECT count(*) AS n FROM spans") == [{"n": 13}]
     assert "has files of format 7" in capsys.readouterr().err
+
+
+def test_text_that_came_during_a_slow_request_is_not_given_up(tmp_path, monkeypatch):
+    monkeypatch.setattr(batches, "TEXT_WAIT_S", 1e-9)
+    segment, ids = writer.OpenSegment(tmp_path / "a-1.v2.log", 0), b"1" * 48
+    segment.write_start(ids, {"name": "call", "time": 1, "attributes": {}}, b"")
+    segment.write_end(ids, {"time": 2, "attributes": {}}, b"", b"{}", text_follows=True)
+    source = batches.RawBatches(Segment("a-1", segment.path, format=2), False, ImageReader())
+    source.refresh()
+    assert source.batch(0).spans == []
+    segment.write_text(ids, b"", b'{"text":"here"}', whole=False)
+    assert source.batch(0).spans == []
+    source.refresh()
+    assert [span.output for span in source.batch(0).spans] == [b'{"text":"here"}']
+    source.close(), segment.seal()

@@ -11,7 +11,7 @@ import pytest
 import requests
 import yaml
 
-from tests.slow.conftest import PEERS, PROGRAMS, mlflow_serving, postgres_serving, serving
+from tests.slow.conftest import PEERS, PROGRAMS, browser_page, mlflow_serving, postgres_serving, serving
 from tests.support.workspace import ROOT, eventually, free_port, notices
 
 ODD_VALUES = """
@@ -356,3 +356,24 @@ def test_weave_calls_go_beside_the_wandb_run_with_its_step_fields_and_chat(work,
     assert (call["wb_run_id"], call["wb_run_step"], call["attributes"]["level"]) == ("team/beside-wandb/abc", 2, 5)
     assert call["inputs"]["messages"] == [{"role": "user", "content": "2+2?"}]
     assert call["output"]["choices"][0]["message"] == {"role": "assistant", "content": "4", "reasoning_content": "hm"}
+
+
+VISION = """
+    from PIL import Image
+    look = rollout_trace_op(lambda messages: "It is red.", name="look", kind="llm")
+    parts = [{"type": "text", "text": "What colour?"}, {"type": "image", "image": Image.new("RGB", (123, 45), "red")}]
+    with rollout_trace_attr(1, 2, 0):
+        look([{"role": "user", "content": parts}])
+"""
+
+
+def test_an_image_reaches_both_backends_and_mlflows_page_shows_it(work, everywhere, mlflow_server):
+    assert notices(work.python(VISION, OTEL_TRACES_EXPORTER="mlflow,weave").stderr) == []
+    expected = journalled(work)
+    assert "data:image/png;base64,iVBOR" in str(expected)
+    assert read_back(work, "weave", everywhere)[0] == expected
+    experiment = mlflow.MlflowClient(mlflow_server).get_experiment_by_name(everywhere).experiment_id
+    ((trace_id,),) = work.sql("SELECT trace_id FROM rollouts")
+    with browser_page() as page:
+        page.goto(f"{mlflow_server}/#/experiments/{experiment}/traces?selectedEvaluationId=tr-{trace_id}")
+        page.wait_for_function("[...document.images].some(image => image.naturalWidth == 123)", timeout=60_000)

@@ -43,7 +43,7 @@ def assert_whole(work, uri, project):
     client = mlflow.MlflowClient(uri)
     location = client.get_experiment_by_name(project).experiment_id
     search = "tags.step = '3' AND tags.rollout_n = '0' AND tags.task = 'sums'"
-    (trace,) = client.search_traces(locations=[location], filter_string=search)
+    (trace,) = client.search_traces(locations=[location], filter_string=search, include_spans=False)
     assert (trace.info.tags["pass_1"], trace.info.state) == ("0.5", "OK")
     assert trace.info.request_preview == "[step 3, sample 7, rollout 0] What is 2+2?"
     assert trace.info.response_preview == "It is four."

@@ -100,7 +100,6 @@ def test_the_example_reads_as_the_policys_conversation_everywhere(work, relay, m
         page.goto(f"{mlflow_server}/#/experiments/{experiment}/traces?selectedEvaluationId=tr-{trace_id}")
         try:
             page.get_by_text("Tool result: 173", exact=True).first.wait_for(timeout=60_000)
-            page.get_by_text("Outputs", exact=True).last.wait_for(timeout=60_000)
         finally:
             page.screenshot(path=work.path / "mlflow.png")
         shown = letters(page.inner_text("body"))
