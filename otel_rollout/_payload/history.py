@@ -4,7 +4,6 @@ It takes no lock. Whoever adds to a sequence first takes it off its shelf, so th
 handler meets it half changed.
 """
 
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from otel_rollout._base.interruptions import reraise_interruption
@@ -20,7 +19,7 @@ class Sequence:
 
     __slots__ = ("copy", "count", "opening", "places", "pool", "runs", "size", "sources")
 
-    def __init__(self, sources: Iterable[Any] = (), places: Iterable[Place] = (), pool: Pool | None = None) -> None:
+    def __init__(self, pool: Pool | None = None) -> None:
         self.pool = pool or Pool()
         self.sources: list[Any] = []
         self.places: list[Place] = []
@@ -31,8 +30,6 @@ class Sequence:
         # For token ids: a private list that only grows, whose first `count` items these pieces hold.
         self.copy: list[int] | None = None
         self.count = 0
-        for source, place in zip(sources, places, strict=True):
-            self.refer(source, place)
 
     def refer(self, source: Any, place: Place) -> None:
         pool, index = place
@@ -83,7 +80,10 @@ class Shelf(dict[Sequence, bool]):
                 self.take(oldest)
 
     def take_copy_of(self, copy: list[int]) -> Sequence | None:
-        return next((each for each in list(self) if each.copy is copy and self.take(each)), None)
+        for each in list(self):
+            if each.copy is copy and self.pop(each, False):
+                return each
+        return None
 
     def take_chat_like(self, messages: list[Any]) -> Sequence | None:
         """The one that these messages continue, or edit. A shared system prompt alone does not make two chats alike."""
@@ -116,14 +116,15 @@ class Shelf(dict[Sequence, bool]):
             if first == 0 and stop == len(found.sources):
                 return found
             self.put(found)
-        return Sequence(found.sources[first:stop], found.places[first:stop])
+        fork = Sequence()
+        for at in range(first, stop):
+            fork.refer(found.sources[at], found.places[at])
+        return fork
 
 
 class History:
-    __slots__ = ("chats", "messages", "numbers", "secrets", "size", "texts")
-
-    def __init__(self) -> None:
-        self.secrets: object = None  # it is made for every rollout, and filled in only by a long value
+    # It is made for every rollout, and filled in only by a long value.
+    secrets: object = None
 
     def reset(self, secrets: object) -> None:
         """`secrets` is what the pieces will be masked with."""

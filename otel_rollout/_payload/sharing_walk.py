@@ -1,7 +1,7 @@
 """The walk for the journal: it refers to what the rollout has stored already, and takes images out."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import orjson
 
@@ -20,16 +20,20 @@ _TOO_MANY_IMAGES = "[cut: too many new images in one call]"
 _NO_NEEDS: dict[Pool, int] = {}
 
 
+class _Encoder(Protocol):
+    limit: int
+    takes_image_text: bool
+
+
 class SharingWalk(Walk):
-    __slots__ = ("history", "limit")
+    __slots__ = ("encoder", "history")
 
     # None outside a rollout, and while a piece is being made.
     history: History | None
-    limit: int
+    encoder: _Encoder
     shortest_chat = 4
     # One of the value's lists of ids, and a private copy of it that only grows.
     ids_and_copy: tuple[Any, Any] = (None, None)
-    takes_image_text = True
     needs = _NO_NEEDS
     found_images: tuple[images.Image, ...] = ()
     # In bytes: by how much the whole JSON is longer than the template, and the new pieces.
@@ -59,7 +63,7 @@ class SharingWalk(Walk):
     def _numbers(self, items: Any) -> Any:
         if len(items) < _MANY_NUMBERS or self.history is None:
             return self.beginning_of_numbers(items, len(items))
-        shelf, count = self.history.ready(self._secrets, self.limit).numbers, len(items)
+        shelf, count = self.history.ready(self._secrets, self.encoder.limit).numbers, len(items)
         copy = self.ids_and_copy[1] if items is self.ids_and_copy[0] else None
         sequence = shelf.take_copy_of(copy) if copy and shelf else None
         new = items[sequence.count :] if sequence and sequence.count <= count else items
@@ -88,13 +92,13 @@ class SharingWalk(Walk):
     def _long_text(self, text: str) -> Any:
         if (
             text.startswith(images.BEGINNINGS)
-            and self.takes_image_text
+            and self.encoder.takes_image_text
             and (name := self._take(images.from_text, text))
         ):
             return name
         if self.history is None:
             return super()._long_text(text)
-        shelf = self.history.ready(self._secrets, self.limit).texts
+        shelf = self.history.ready(self._secrets, self.encoder.limit).texts
         # What is stored has been masked. Where the text begins in the same way, only its end needs masking.
         match = shelf.longest_match(text)
         start = max(match.length - OVERLAP, 0)
@@ -115,7 +119,7 @@ class SharingWalk(Walk):
     def _messages(self, items: Any) -> Any:
         if self.history is None:
             return super()._messages(items)
-        history, messages = self.history.ready(self._secrets, self.limit), list(items)
+        history, messages = self.history.ready(self._secrets, self.encoder.limit), list(items)
         earlier = history.chats.take_chat_like(messages) or Sequence()
         known = len(earlier.sources)
         if known <= len(messages) and same(earlier.sources, messages[:known]):

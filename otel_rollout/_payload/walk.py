@@ -41,7 +41,7 @@ _MAX_MESSAGE = 50_000
 _MAX_ROLLOUT = 1 << 18
 OVERLAP = 700  # masked beyond a cut, so that the cut cannot hide what gives a credential away
 
-_may_give_a_credential = re.compile("[:=_'\"BJ-]").search
+may_give_a_credential = re.compile("[:=_'\"BJ-]").search
 
 _readers: dict[type, Callable[["Walk", Any], Any]] = {}
 _slow_types: set[type] = set()
@@ -144,7 +144,7 @@ class Walk:
 
     def _text(self, text: str) -> Any:
         size = len(text)
-        if size < 80 and text.isascii() and not _may_give_a_credential(text):
+        if size < 80 and text.isascii() and not may_give_a_credential(text):
             self.room -= size + 3
             return text
         if self.cutting:

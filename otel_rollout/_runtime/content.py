@@ -1,7 +1,7 @@
 """What may be recorded of a span's content, and the means to record it."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 from otel_rollout._base.settings import Settings
 from otel_rollout._payload.content_filter import ContentFilter
@@ -9,6 +9,10 @@ from otel_rollout._payload.encoder import Encoder
 from otel_rollout._payload.history import History
 from otel_rollout._payload.json_text import Payload
 from otel_rollout._runtime.decoder import Decoder
+
+
+class PayloadEncoder(Protocol):
+    def __call__(self, value: object, history: History | None = None, ids_and_copy: Any = None) -> Payload: ...
 
 
 class ContentPolicy:
@@ -27,13 +31,12 @@ class ContentPolicy:
         # For the decoder's thread, which need not hurry.
         self.background_encoder = Encoder(limit, mask=mask, secrets=self.encoder.secrets, quiet=True, hurried=False)
         self.encoder.takes_image_text = self.background_encoder.takes_image_text = not self.has_other_readers
+        # For a span's input or output.
+        self.encode: PayloadEncoder = self.encoder.encode_for_journal if self.has_journal else self._encode_whole
         self.content_filter = ContentFilter(self.encoder, settings.capture_content)
         self.pause_payloads(False)
 
-    def encode(self, value: object, history: History | None = None, ids_and_copy: Any = None) -> Payload:
-        """A span's input or output."""
-        if self.has_journal:
-            return self.encoder.encode_for_journal(value, history, ids_and_copy)
+    def _encode_whole(self, value: object, history: History | None = None, ids_and_copy: Any = None) -> Payload:
         return self.encoder.encode(value)
 
     def pause_payloads(self, is_paused: bool) -> None:

@@ -1,6 +1,7 @@
 """The journal as a SpanProcessor: one write when a span starts, one when it ends."""
 
 import time
+from binascii import hexlify
 from collections.abc import Callable
 from typing import Any
 
@@ -129,7 +130,7 @@ class JournalProcessor(SpanProcessor):
             return
         if parent := self._started.get(parent_id or 0):
             # Its digits are at hand, and formatting them anew is slow.
-            header["parent"], ids = parent[3][32:].decode(), b"%b%016x" % (parent[3][:32], span_id)
+            header["parent"], ids = parent[3][32:].decode(), parent[3][:32] + hexlify(span_id.to_bytes(8, "big"))
         else:
             ids = b"%032x%016x" % (trace_id, span_id)
             if parent_id is not None:
@@ -199,35 +200,31 @@ class JournalProcessor(SpanProcessor):
         run_writer, writer, segment, ids, _, _ = started
         input = _take_payload(changed, keys.INPUT) if keys.INPUT in changed else b""
         output = _take_payload(changed, keys.OUTPUT)
-        decoder = self._content.decoder
-        for payload in (input, output):
-            if type(payload) is SharedJson and payload.images:
-                run_writer.images.store_later(payload.images, segment, decoder)
-        job = decoder.jobs.get(span_id)
-        if job is None and run_writer.images.waiting:
-            # The span may name one of them. Its text, though there is none, tells the sender that they are stored.
-            job = decoder.promise(span_id, 0, DecodedText)
-            submits = job is not None
-        else:
-            submits = False
-        header = {"time": end_ns, "attributes": changed}
+        job, is_for_images = self._content.decoder.jobs.get(span_id), False
+        if type(output) is not bytes or type(input) is not bytes or run_writer.images.waiting:
+            for payload in (input, output):
+                if type(payload) is SharedJson and payload.images:
+                    run_writer.images.store_later(payload.images, segment, self._content.decoder)
+            if job is None and run_writer.images.waiting:
+                # The span may name one of them. Its text, though there is none, tells the sender that they are stored.
+                job, is_for_images = self._content.decoder.promise(span_id, 0, DecodedText), True
+        header, awaited = {"time": end_ns, "attributes": changed}, job
         if rare_fields:
             header |= rare_fields
-        written = job
         try:
             segment.write_end(ids, header, input, output, job is not None)
         except OSError as error:
             reraise_interruption(error)
             run_writer.count_drop(error)
-            written = None
+            awaited = None
         if self._started.pop(span_id, None) is None:  # another thread has ended it too
             writer.counts_are_exact = False
-        elif written:
-            written.listeners.append(_text_writer(run_writer, writer, segment, ids))
+        elif awaited:
+            awaited.listeners.append(_text_writer(run_writer, writer, segment, ids))
         else:
             writer.release(segment)
-        if submits and job:
-            decoder.submit(job)
+        if is_for_images and job:  # another library's span has nobody else to do this
+            self._content.decoder.submit(job)
 
     def _rare_fields(self, span: Any, name_at_start: str) -> dict[str, Any]:
         fields: dict[str, Any] = {}

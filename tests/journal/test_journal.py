@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from otel_rollout import rollout_trace_attr, rollout_trace_op, set_reward
 from otel_rollout._journal import batches
-from otel_rollout._journal.image_files import ImageReader
 from otel_rollout._journal.damage import DAMAGED_PAYLOAD
+from otel_rollout._journal.image_files import ImageReader
 from otel_rollout._journal.layout import RunDir, Segment
 from otel_rollout._journal.reader import read_compacted
 from otel_rollout._journal.v2 import parquet, writer

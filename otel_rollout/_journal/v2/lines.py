@@ -4,15 +4,18 @@ The first CRC-32 covers all before the first TAB, and the second the payloads, s
 A piece's record has its pool's number and its own in place of the ids, no header, and the piece as its input.
 """
 
+import struct
+from binascii import hexlify
 from zlib import crc32
 
 # From the first TAB.
 _BODY_AT = 17
+_pack = struct.Struct(">II").pack
 
 
 def format_record(head: bytes, body: bytes = b"\t") -> bytes:
     """`head` is the type, the ids and the header. `body` is the input, a TAB and the output."""
-    return b"\x1e%b\t%b%b\n" % (head, (crc32(head) << 32 | crc32(body)).to_bytes(8, "big").hex().encode(), body)
+    return b"".join((b"\x1e", head, b"\t", hexlify(_pack(crc32(head), crc32(body))), body, b"\n"))
 
 
 def format_piece(pool: int, index: int, piece: bytes) -> bytes:
@@ -21,12 +24,12 @@ def format_piece(pool: int, index: int, piece: bytes) -> bytes:
 
 def has_sound_head(line: bytes) -> bool:
     end = line.find(b"\t")
-    return end > 0 and line.startswith(b"%08x" % crc32(line[1:end]), end + 1)
+    return end > 0 and line.startswith(hexlify(crc32(line[1:end]).to_bytes(4, "big")), end + 1)
 
 
 def has_sound_body(line: bytes) -> bool:
     end = line.find(b"\t")
-    return line.startswith(b"%08x" % crc32(memoryview(line)[end + _BODY_AT : -1]), end + 9)
+    return line.startswith(hexlify(crc32(line[end + _BODY_AT : -1]).to_bytes(4, "big")), end + 9)
 
 
 def split_record(line: bytes) -> tuple[bytes, bytes, bytes]:

@@ -27,12 +27,8 @@ PORT, KEY = int(sys.argv[1]), sys.argv[2]
 
 
 class Base64Ids(IdConverter):
-    ext_to_int_project_id = ext_to_int_user_id = staticmethod(
-        lambda text: base64.b64encode(text.encode()).decode()
-    )
-    int_to_ext_project_id = int_to_ext_user_id = staticmethod(
-        lambda text: base64.b64decode(text).decode()
-    )
+    ext_to_int_project_id = ext_to_int_user_id = staticmethod(lambda text: base64.b64encode(text.encode()).decode())
+    int_to_ext_project_id = int_to_ext_user_id = staticmethod(lambda text: base64.b64decode(text).decode())
 
     def ext_to_int_run_id(self, run_id):
         project, _, name = run_id.rpartition("/")
