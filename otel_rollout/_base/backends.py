@@ -74,7 +74,8 @@ class WandbRun(NamedTuple):
 
 def active_wandb_run() -> WandbRun | None:
     """From private attributes, because the public ones may ask W&B's service and wait 30 s for the answer."""
-    run = getattr(getattr(sys.modules.get("wandb"), "run", None), "__dict__", {})
+    if not (run := getattr(getattr(sys.modules.get("wandb"), "run", None), "__dict__", None)):
+        return None
     settings = run.get("_settings")
     entity, project, run_id = (str(getattr(settings, name, None) or "") for name in ("entity", "project", "run_id"))
     if not run_id or getattr(settings, "mode", None) == "disabled":

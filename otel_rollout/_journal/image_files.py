@@ -5,7 +5,7 @@ import os
 import zlib
 from pathlib import Path
 
-from otel_rollout._base.interruptions import ignoring
+from otel_rollout._base.interruptions import ignoring, reraise_interruption
 from otel_rollout._base.log import warn_once
 from otel_rollout._journal.files import make_folder, names_in, scratch_path
 from otel_rollout._journal.layout import HostDir
@@ -61,6 +61,7 @@ class ImageReader:
                     with ignoring(FileNotFoundError):
                         self._kept[digest] = gzip.decompress(path.read_bytes() or b"empty")
                         break
-                except (gzip.BadGzipFile, EOFError, zlib.error):
+                except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+                    reraise_interruption(error)
                     warn_once(f"damaged {path}", f"{path} is damaged, so that image is left out")
         return self._kept.get(digest)

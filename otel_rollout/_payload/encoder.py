@@ -13,8 +13,9 @@ from otel_rollout._payload.history import History
 from otel_rollout._payload.json_text import CutJsonText, JsonText, Payload, SharedJson
 from otel_rollout._payload.secrets import SecretKeys
 from otel_rollout._payload.sharing_walk import SharingWalk
+from otel_rollout._payload.small_values import small_json
 from otel_rollout._payload.truncation import TEXT, LongField, share_out
-from otel_rollout._payload.walk import TooBig, Walk, may_give_a_credential
+from otel_rollout._payload.walk import TooBig, Walk
 
 MASK_FAILED = "[not recorded: the mask function failed]"
 _USUAL_LIMIT = 8 << 20
@@ -58,21 +59,9 @@ class Encoder:
         """Takes images out, and refers to what `history` has. Without `masks`, the user's function is not applied."""
         if self.mask is not None and masks:
             return self._masked_for_journal(value, history)
-        # Most payloads are a few small values, which need no walk.
         if type(value) is dict and len(value) < 9:
-            verdict_of = self.secrets.get
-            for key, item in value.items():
-                kind = type(item)
-                if kind is str:
-                    if len(item) > 79 or not item.isascii() or may_give_a_credential(item):
-                        break
-                elif not (item is None or kind is bool or (kind is int and -(2**63) <= item < 2**63)):
-                    break
-                if type(key) is not str or verdict_of(key, 1):
-                    break
-            else:
-                if len(data := orjson.dumps(value)) <= self.limit:
-                    return JsonText(data, "utf-8")
+            if (data := small_json(value, self.secrets)) and len(data) <= self.limit:
+                return JsonText(data, "utf-8")
         elif type(value) is float and value - value == 0:
             return JsonText(orjson.dumps(value), "utf-8")
         walk = SharingWalk(self.limit, self.secrets, self._work)

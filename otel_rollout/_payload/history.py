@@ -125,6 +125,8 @@ class Shelf(dict[Sequence, bool]):
 class History:
     # It is made for every rollout, and filled in only by a long value.
     secrets: object = None
+    # How many numbers its long lists have had, repeats included.
+    long_numbers = 0
 
     def reset(self, secrets: object) -> None:
         """`secrets` is what the pieces will be masked with."""

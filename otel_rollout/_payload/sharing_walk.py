@@ -12,8 +12,10 @@ from otel_rollout._payload.pieces import LIST, TEXT, Pool
 from otel_rollout._payload.snapshots import UNEQUAL, snapshot
 from otel_rollout._payload.walk import OVERLAP, Walk
 
-# Shorter lists cost less to write again than to refer to.
-_MANY_NUMBERS = 512
+# Shorter lists are cheaper to write again than to refer to.
+MANY_NUMBERS = 512
+# So are a rollout's first numbers. Sharing those of three turns measured a tenth dearer than repeating them.
+PLAIN_NUMBERS = 1 << 14
 # A piece is reused whole or not at all, so a value that has parted from its past once is cut more finely.
 _PIECE, _FINE_PIECE = 8000, 1000
 _TOO_MANY_IMAGES = "[cut: too many new images in one call]"
@@ -61,7 +63,10 @@ class SharingWalk(Walk):
             self.history, self.cut, self.out_of_work = history, self.cut or was_cut, self.out_of_work or was_out_of_work
 
     def _numbers(self, items: Any) -> Any:
-        if len(items) < _MANY_NUMBERS or self.history is None:
+        if len(items) < MANY_NUMBERS or self.history is None:
+            return self.beginning_of_numbers(items, len(items))
+        self.history.long_numbers += len(items)
+        if self.history.long_numbers <= PLAIN_NUMBERS:
             return self.beginning_of_numbers(items, len(items))
         shelf, count = self.history.ready(self._secrets, self.encoder.limit).numbers, len(items)
         copy = self.ids_and_copy[1] if items is self.ids_and_copy[0] else None

@@ -11,7 +11,7 @@ from otel_rollout._base.launch import RunRef
 from otel_rollout._export.sdk_spans import context_extras, plain_links
 from otel_rollout._runtime.journal_processor import JournalProcessor
 from otel_rollout._runtime.otel_private import SPAN_KEY, LazySpan, SpanIds, context_of
-from otel_rollout._runtime.providers import PrivateIds
+from otel_rollout._runtime.providers import PrivateIds, random_bits
 
 _ids = PrivateIds()
 
@@ -33,7 +33,7 @@ class LazyTracer:
         """`attributes` must be valid already."""
         start_ns = time.time_ns() if start_ns is None else start_ns
         header: dict[str, Any] = {"name": name, "time": start_ns}
-        span_id = _ids.generate_span_id()
+        span_id = random_bits(64) or 1
         parent: SpanIds | SpanContext | None
         if type(current := context.get(SPAN_KEY)) is LazySpan:
             trace_id, parent_id, state = parent = current.ids

@@ -17,6 +17,7 @@ from otel_rollout._runtime.otel_private import application_provider
 # Not the `random` module's own generator: training seeds that one, and depends on its stream.
 _ids = random.Random()
 os.register_at_fork(after_in_child=_ids.seed)
+random_bits = _ids.getrandbits
 
 
 class PrivateIds(IdGenerator):

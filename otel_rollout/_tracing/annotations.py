@@ -73,6 +73,8 @@ class Ref:
 def reward_attributes(reward: Any, parts: Any) -> dict[str, float]:
     """Numbers are kept, NaN too. None is no reward, and junk is refused: neither becomes 0."""
     values = {keys.REWARD: reward}
+    if type(reward) is float and parts is None:
+        return values
     if isinstance(parts, Mapping):
         values |= {keys.REWARD_PART_PREFIX + key_part(name): value for name, value in parts.items()}
     elif parts is not None:

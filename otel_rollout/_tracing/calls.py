@@ -6,6 +6,7 @@ from typing import Any
 from otel_rollout._base import keys
 from otel_rollout._base.guard import keep_from_training
 from otel_rollout._messages import SpanData, engine_output_as_data
+from otel_rollout._messages.rollout_threads import GENERATED_IDS
 from otel_rollout._payload.json_text import JsonText, Payload
 from otel_rollout._payload.walk import clean_text
 from otel_rollout._runtime import lifecycle
@@ -23,6 +24,7 @@ from otel_rollout._tracing.wrapping import attribute_of
 KINDS = ("op", "llm", "tool", "reward")
 _PLAIN_TYPES = (str, int, float, bool, list, tuple, type(None))
 _TEXT_FIELDS = frozenset(("text", "content", "message", "choices", "response_text", "prompt_text"))
+_ID_FIELDS = frozenset(("prompt_ids", *GENERATED_IDS))
 _NO_SPAN = OpenSpan()
 
 
@@ -158,7 +160,7 @@ class Call:
         text = (
             None if output is NOTHING else self.span.set_output(output, conversation.history if conversation else None)
         )
-        if kind == "llm" and text and text.is_string and not isinstance(output, str):
+        if kind == "llm" and type(output) is not dict and text and text.is_string and not isinstance(output, str):
             # An object that is recorded by its name or its repr must not be read as the model's text.
             self._attributes[keys.OPAQUE_OUTPUT] = True
             self.span.set({keys.OPAQUE_OUTPUT: True})
@@ -169,7 +171,7 @@ class Call:
             conversation.last_output = text or conversation.last_output
             if kind == "tool" and text and shown_in and shown_in.turns:
                 shown_in.add_span(self._span_data("tool", None, text), self._recorder)
-        tokenizer = self._tokenizer()
+        tokenizer = self._tokenizer() if kind == "llm" or self._prompt is not None or _may_hold_ids(output) else None
         if self._prompt is None and tokenizer is None and kind != "llm":
             return
         fields = {} if output is NOTHING or type(output) in _PLAIN_TYPES or isinstance(output, JsonText) else output
@@ -239,10 +241,14 @@ class Call:
         if not self._recorder.decodes:
             return None
         owned = None if self._owner is None else field_of(self._owner, "tokenizer")
-        if hasattr(owned, "decode"):
+        if owned is not None and hasattr(owned, "decode"):
             return owned
         frameworks = self._conversation.tokenizer if self._conversation else None
         return self._recorder.tokenizer if frameworks is None else frameworks
+
+
+def _may_hold_ids(output: Any) -> bool:
+    return not _ID_FIELDS.isdisjoint(output) if type(output) is dict else type(output) not in _PLAIN_TYPES
 
 
 def _has_text(output: Any) -> bool:

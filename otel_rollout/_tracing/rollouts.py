@@ -7,8 +7,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from opentelemetry.trace import Span
+
 from otel_rollout._base import keys
 from otel_rollout._base.guard import guarded
+from otel_rollout._base.launch import RunRef
 from otel_rollout._base.log import warn_once
 from otel_rollout._export.sdk_spans import hex_ids
 from otel_rollout._runtime import lifecycle
@@ -59,12 +62,14 @@ class OpenRollout:
         # Ends of calls that nobody may finish, such as a stream that was left half read.
         self.before_end: dict[Callable[[], None], None] = {}
         self._pid = os.getpid()
-        self._ref: Ref | str = ref
+        # Few rollouts are asked for their ref, so at first this is only what it is made of.
+        self._ref: tuple[RunRef, Span, int, dict[str, Any]] | str = ref
 
     @property
     def ref(self) -> str:
         if not isinstance(self._ref, str):
-            self._ref = str(self._ref)
+            run, span, start_ns, identity = self._ref
+            self._ref = str(Ref(run, *hex_ids(span.get_span_context()), start_ns, identity))
         return self._ref
 
     def set_input(self, prompt: Any) -> None:
@@ -228,12 +233,25 @@ def _start_root(
             rollout.conversation.has_input = True
         context, links = as_new_trace(context, scope)
         start_ns = start_ns or time.time_ns()
-        root = rollout.root = start_with(recorder, context, scope, str(attribute_value(name)), own, links, start_ns)
+        root = rollout.root = start_with(
+            recorder,
+            context,
+            scope,
+            _span_name(name) if type(name) is str else str(attribute_value(name)),
+            own,
+            links,
+            start_ns,
+        )
         if root.recorder:
-            rollout._ref = Ref(run, *hex_ids(root.span.get_span_context()), start_ns, stamped)
+            rollout._ref = (run, root.span, start_ns, stamped)
         else:
             scope.muted = True
     return rollout
+
+
+@functools.lru_cache(maxsize=64)
+def _span_name(name: str) -> str:
+    return str(attribute_value(name))
 
 
 def _identity(recorder: Recorder, outer: Scope, given: Mapping[str, Any], group_id: Any) -> dict[str, Any]:
@@ -243,7 +261,9 @@ def _identity(recorder: Recorder, outer: Scope, given: Mapping[str, Any], group_
     identity = recorder.base_attributes | inherited
     for key, value in given.items():
         if value is not None:
-            identity[key] = value if type(value) is int and abs(value) < 2**63 else id_value(value)
+            identity[key] = (
+                value if type(value) is bool or (type(value) is int and abs(value) < 2**63) else id_value(value)
+            )
     stamped: dict[str, Any] = {**identity, keys.VALIDATE: bool(identity.get(keys.VALIDATE))}
     if group_id is not None:
         stamped[keys.GROUP_ID] = str(id_value(group_id))

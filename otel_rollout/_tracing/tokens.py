@@ -22,7 +22,9 @@ def token_list(value: Any) -> list[int] | None:
     """A private copy of one sequence of ids."""
     if value is None:
         return None
-    if arrays.is_array(value):
+    if type(value) is list and 1 < len(value) <= MAX_TOKENS and type(value[0]) is int:
+        return value.copy()
+    if type(value) is not list and arrays.is_array(value):
         value = arrays.array_values(value)
     if not isinstance(value, list | tuple):
         return None

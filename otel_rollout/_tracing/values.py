@@ -75,6 +75,8 @@ def attribute_values(attributes: Mapping[str, Any], encoder: Encoder) -> dict[st
 
 def as_number(value: Any) -> float | None:
     """None for anything that is not one number."""
+    if type(value) is float:
+        return value
     try:
         if arrays.is_array(value):
             value = value.item()

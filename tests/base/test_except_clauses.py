@@ -10,7 +10,7 @@ ELSEWHERE = ("cli/", "analysis/", "_shipper/", "parquet", "_journal/sql")
 OURS = {"StopIteration", "StopAsyncIteration", "GeneratorExit", "RecursionError", "ImportError", "KeyboardInterrupt"}
 OURS |= {"TooBig", "TooCostly", "DamagedSegment", "Refused"}
 # These hand the exception on to the generator that they drive.
-FORWARDING = ("generator.throw", "sent, thrown = (None, error)")
+FORWARDING = ("generator.throw", "sent, thrown = (None, error)", "(sent, thrown) = (None, error)")
 
 
 def lets_interruptions_pass(handler):

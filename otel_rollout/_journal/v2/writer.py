@@ -17,6 +17,7 @@ from otel_rollout._journal.raw import END, HEAD, IMAGE, NO_IDS, SEAL, START, TEX
 from otel_rollout._journal.span_record import dump_json
 from otel_rollout._journal.v2.lines import format_piece, format_record
 from otel_rollout._payload.json_text import SharedJson
+from otel_rollout._payload.pieces import Pool
 
 # New traces go to a new segment past the first size. A span follows its parent up to the second, which keeps a
 # rollout in one file, where its repeated tokens compress.
@@ -26,6 +27,7 @@ _SMALLEST_SEGMENT_BYTES = 512 << 10
 _FLAGS = os.O_RDWR | os.O_CREAT | os.O_APPEND
 
 Stored = bytes | SharedJson
+_NO_NEEDS: dict[Pool, int] = {}
 
 
 def segment_bytes(max_disk_bytes: int) -> int:
@@ -49,7 +51,8 @@ class OpenSegment:
         self.span_count = 0
         self._lock = threading.RLock()
 
-    def append(self, record: bytes, ends: int = 0) -> None:
+    def append(self, head: bytes, body: bytes = b"\t", ends: int = 0, pieces: bytes = b"") -> None:
+        record = pieces + format_record(head, body)
         with self._lock:
             self.size += len(record)
             if os.write(self.fd, record) < len(record):
@@ -58,7 +61,7 @@ class OpenSegment:
 
     def write_start(self, ids: bytes, header: dict[str, Any], input: Stored) -> None:
         if type(input) is bytes:
-            self.append(format_record(START + ids + dump_json(header), input + b"\t"))
+            self.append(START + ids + dump_json(header), input + b"\t")
         else:
             self._write_shared(START + ids + dump_json(header), input, b"", 0)
 
@@ -66,7 +69,7 @@ class OpenSegment:
         # Readers look for "text_follows" at the very start of the header.
         head = END + ids + dump_json({"text_follows": True, **header} if text_follows else header)
         if type(input) is bytes and type(output) is bytes:
-            self.append(format_record(head, input + b"\t" + output), 1)
+            self.append(head, input + b"\t" + output, 1)
         else:
             self._write_shared(head, input, output, 1)
 
@@ -77,21 +80,30 @@ class OpenSegment:
 
     def note_image_stored(self) -> None:
         """So that a reader that waits for a span's images sees that they are coming."""
-        self.append(format_record(IMAGE + NO_IDS))
+        self.append(IMAGE + NO_IDS)
 
     def _write_shared(self, head: bytes, input: Stored, output: Stored, ends: int) -> None:
         """After the pieces that this segment lacks, so that it can be read, compacted and given up alone."""
-        needs = [need for each in (input, output) if type(each) is SharedJson for need in each.needs.items()]
-        records, repeated = [], 0
-        for pool, stop in needs:
+        needs = _NO_NEEDS
+        if isinstance(input, SharedJson):
+            needs, input = input.needs, input.template
+        if isinstance(output, SharedJson):
+            needs = (
+                {pool: max(stop, needs.get(pool, 0)) for pool, stop in (needs | output.needs).items()}
+                if needs
+                else output.needs
+            )
+            output = output.template
+        pieces, repeated = [], 0
+        for pool, stop in needs.items():
             first = pool.written.get(self, 0)
-            records += [format_piece(pool.number, at, pool.pieces[at]) for at in range(first, stop)]
-            if pool.written and (elsewhere := min(max(list(pool.written.values())), stop)) > first:
+            for at in range(first, stop):
+                pieces.append(format_piece(pool.number, at, pool.pieces[at]))
+            if len(pool.written) > bool(first) and (elsewhere := min(max(list(pool.written.values())), stop)) > first:
                 repeated += sum(map(len, pool.pieces[first:elsewhere]))
-        templates = [each if isinstance(each, bytes) else each.template for each in (input, output)]
-        self.append(b"".join([*records, format_record(head, b"\t".join(templates))]), ends)
+        self.append(head, input + b"\t" + output, ends, b"".join(pieces))
         # Only now, or another thread's record could come before the pieces that it needs.
-        for pool, stop in needs:
+        for pool, stop in needs.items() if pieces else ():
             pool.written[self] = max(pool.written.get(self, 0), stop)
         if repeated:
             # Many long rollouts at once would fill each new segment with their histories alone. So a segment takes as
@@ -112,7 +124,7 @@ class OpenSegment:
 
     def seal(self) -> None:
         with ignoring(OSError):  # the shipper seals it once this process is gone
-            self.append(format_record(SEAL + NO_IDS))
+            self.append(SEAL + NO_IDS)
         with self._lock:
             fd, self.fd = self.fd, -1
         os.close(fd)
@@ -129,7 +141,7 @@ class Writer:
         # False once an interruption has come between a write and its count.
         self.counts_are_exact = True
         self._host = launch.host
-        self._head = format_record(HEAD + NO_IDS + dump_json({"resource": resource}))
+        self._head = HEAD + NO_IDS + dump_json({"resource": resource})
         self._before_segment = before_segment
         self._soft_limit = segment_bytes(max_disk_bytes)
         self._hard_limit = max(self._soft_limit, min(SEGMENT_HARD_BYTES, max_disk_bytes // 8), _SMALLEST_SEGMENT_BYTES)
