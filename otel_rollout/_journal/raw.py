@@ -68,7 +68,7 @@ class RawReader(abc.ABC):
         """One without payloads."""
 
     @abc.abstractmethod
-    def _is_sound(self, line: bytes) -> bool:
+    def _is_sound(self, line: bytes, offset: int) -> bool:
         """Whether its type and ids can be believed."""
 
     @abc.abstractmethod
@@ -85,7 +85,7 @@ class RawReader(abc.ABC):
 
     def _opened(self) -> BinaryIO:
         if self._file is None:
-            self._file = open(self.path, "rb", buffering=1 << 16)  # noqa: SIM115
+            self._file = open(self.path, "rb", buffering=1 << 18)  # noqa: SIM115
         return self._file
 
     def close(self) -> None:
@@ -111,7 +111,7 @@ class RawReader(abc.ABC):
                 break
             begin = line.rfind(SEPARATOR)  # anything before it is a torn record
             record = line[begin:]
-            is_sound = begin >= 0 and self._is_sound(record)
+            is_sound = begin >= 0 and self._is_sound(record, self._offset + begin)
             if begin or not is_sound:
                 self._damaged_offsets.add(self._offset)
             if is_sound:

@@ -1,6 +1,8 @@
 """DuckDB over compacted segments, and telling a damaged file from a faulty query."""
 
 import contextlib
+import functools
+import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -42,10 +44,27 @@ def connect(**config: Any) -> duckdb.DuckDBPyConnection:
     return connection
 
 
+@functools.cache
+def _kept_connection() -> duckdb.DuckDBPyConnection:
+    """Opening one costs more than compacting a short process's segment."""
+    connection = connect(threads=1, temp_directory="")
+    # From DuckDB 1.3 on, files would stay in memory, and a damaged one would read as it was before.
+    with contextlib.suppress(duckdb.Error):
+        connection.execute("SET enable_external_file_cache = false")
+    return connection
+
+
+os.register_at_fork(after_in_child=_kept_connection.cache_clear)
+
+
 @contextlib.contextmanager
 def background_connection() -> Iterator[duckdb.DuckDBPyConnection]:
-    with _one_at_a_time, connect(threads=1, temp_directory="") as connection:
-        yield connection
+    with _one_at_a_time:
+        try:
+            yield _kept_connection()
+        except BaseException:
+            _kept_connection.cache_clear()  # some errors leave a database unusable
+            raise
 
 
 def may_be_damage(error: Exception) -> bool:

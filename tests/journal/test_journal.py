@@ -100,6 +100,22 @@ def test_a_stored_run_of_format_1_opens_whole():
     ]
 
 
+def test_a_stored_run_of_format_2_opens_whole():
+    with open_run(ROOT / "tests/fixtures/format-2") as run:
+        rollouts = run.sql("SELECT trace_id, step, reward, turns, outcome FROM rollouts ORDER BY start_ns")
+        assert [[*row.values()][1:] for row in rollouts] == [[1, 1, 20, "ok"], [2, 1, 4, "ok"], [2, None, 0, "unknown"]]
+        for row, repeats in zip(rollouts, (80, 2), strict=False):
+            trace = run.trace(row["trace_id"])
+            inputs = run.sql("SELECT input FROM spans WHERE step = ? AND kind = 'llm' ORDER BY start_ns", [row["step"]])
+            calls = [span.input for span in trace.root.children if span.kind == "llm"]
+            assert [json.loads(each["input"]) for each in inputs] == calls
+            questions = [f"question {turn} é " * repeats for turn in range(row["turns"])]
+            assert [message["content"] for message in calls[-1]["messages"][1::2]] == questions
+            assert trace.transcript[0]["content"][1]["image_url"]["url"].startswith("data:image/png;base64,iVBOR")
+        (last,) = run.sql("SELECT input FROM spans WHERE name = 'echo' ORDER BY start_ns DESC LIMIT 1")
+        assert json.loads(last["input"]) == {"ids": [7] * 9100, "text": "word " * 910}
+
+
 def test_a_newer_format_is_refused(tmp_path):
     shutil.copytree(ROOT / "tests/fixtures/format-1", tmp_path / "runs")
     run = RunDir(tmp_path / "runs/stored")

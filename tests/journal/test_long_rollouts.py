@@ -1,9 +1,11 @@
 """Rollouts whose calls repeat their history: what they write, and that every reader gets the whole values."""
 
+import asyncio
 import copy
 import json
 import random
 import shutil
+from unittest import mock
 
 import pytest
 from opentelemetry import trace
@@ -16,6 +18,7 @@ from otel_rollout._journal.layout import Segment, find_run
 from otel_rollout._journal.reader import read_compacted
 from otel_rollout._journal.v2 import parquet, writer
 from otel_rollout._journal.v2.raw import RawReader
+from otel_rollout._payload import sharing_walk
 from otel_rollout.analysis import open_run
 from otel_rollout.testing import capture_spans
 from tests.support.workspace import ROOT
@@ -99,8 +102,6 @@ def test_bytes_written_grow_with_the_conversation_and_not_with_its_square(captur
 
 
 def test_many_long_rollouts_at_once_do_not_fill_each_segment_with_their_histories(captured, monkeypatch):
-    import asyncio
-
     monkeypatch.setattr(writer, "SEGMENT_BYTES", 50_000)
     monkeypatch.setattr(writer, "SEGMENT_HARD_BYTES", 50_000)
     monkeypatch.setattr(writer, "_SMALLEST_SEGMENT_BYTES", 50_000)
@@ -130,14 +131,14 @@ def test_a_span_that_is_used_through_the_api_has_its_input_as_text(captured):
         return ids
 
     with rollout_trace_attr(0):
-        look(ids := list(range(1000)))
+        look(ids := list(range(20_000)))
     assert json.loads(seen[0]) == captured.one("look").input == {"ids": ids}
     assert captured.one("look").output == ids
 
 
 @pytest.fixture(scope="module")
 def journal():
-    with capture_spans() as captured:
+    with capture_spans() as captured, mock.patch.object(sharing_walk, "PLAIN_NUMBERS", 0):
         for name in ("chat", "ids", "text"):
             with rollout_trace_attr(name):
                 list(converse(name, 8))

@@ -8,6 +8,8 @@ import threading
 import numpy as np
 import pydantic
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from otel_rollout._payload.encoder import Encoder
 from otel_rollout._payload.history import History
@@ -144,3 +146,19 @@ def test_a_chat_that_takes_too_long_is_cut_visibly_after_what_is_known():
     *shown, mark = json.loads(payload.whole())
     assert (shown[:10], payload.is_cut) == (chat, True)
     assert mark == f"[cut: {100_010 - len(shown)} more items]"
+
+
+SMALL = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.sampled_from(["a", "token=abcdefgh", "é", "\ud800"]),
+    lambda inner: (
+        st.lists(inner, max_size=3) | st.lists(inner, max_size=3).map(lambda some: [1] * 20 + some + [1] * 50)
+    ),
+    max_leaves=4,
+)
+
+
+@given(st.dictionaries(st.sampled_from(["a", "b", "password", 1]), SMALL) | SMALL)
+def test_a_small_value_is_written_as_the_walk_writes_it(value):
+    encoder = Encoder(8 << 20)
+    walked = encoder.encode(value)
+    assert encoder.encode_for_journal(value) == walked

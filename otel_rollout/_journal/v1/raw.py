@@ -18,7 +18,7 @@ class RawReader(raw.RawReader):
     def format_record(kind: bytes, ids: bytes, header: Mapping[str, Any]) -> bytes:
         return b"".join((raw.SEPARATOR, kind, ids, dump_json(header), b"\t\t\n"))
 
-    def _is_sound(self, line: bytes) -> bool:
+    def _is_sound(self, line: bytes, offset: int) -> bool:
         return line.find(b"\0") < 0  # zeros are a block that never reached the disk
 
     def _read(self, extent: raw.Extent) -> tuple[dict[str, Any], bytes, bytes]:

@@ -22,17 +22,17 @@ def format_piece(pool: int, index: int, piece: bytes) -> bytes:
     return format_record(b"P%032d%016d" % (pool, index), piece + b"\t")
 
 
-def has_sound_head(line: bytes) -> bool:
+def check(line: bytes, with_body: bool) -> tuple[bool, bool]:
+    """Whether the head is sound, and whether the body is. One that is not checked counts as sound."""
     end = line.find(b"\t")
-    return end > 0 and line.startswith(hexlify(crc32(line[1:end]).to_bytes(4, "big")), end + 1)
-
-
-def has_sound_body(line: bytes) -> bool:
-    end = line.find(b"\t")
-    return line.startswith(hexlify(crc32(line[end + _BODY_AT : -1]).to_bytes(4, "big")), end + 9)
+    found = hexlify(_pack(crc32(line[1:end]), crc32(line[end + _BODY_AT : -1]) if with_body else 0))
+    if with_body and line.startswith(found, end + 1):
+        return end > 0, True
+    return end > 0 and line.startswith(found[:8], end + 1), not with_body
 
 
 def split_record(line: bytes) -> tuple[bytes, bytes, bytes]:
     """The head, the input and the output."""
-    head, input, output = line.split(b"\t", 2)
-    return head, input[_BODY_AT - 1 :], output[:-1]
+    end = line.index(b"\t")
+    middle = line.index(b"\t", end + _BODY_AT)
+    return line[:end], line[end + _BODY_AT : middle], line[middle + 1 : -1]

@@ -32,7 +32,12 @@ class RawReader(raw.RawReader):
     def format_record(kind: bytes, ids: bytes, header: Mapping[str, Any]) -> bytes:
         return lines.format_record(kind + ids + dump_json(header))
 
-    _is_sound = staticmethod(lines.has_sound_head)
+    def _is_sound(self, line: bytes, offset: int) -> bool:
+        has_sound_head, has_sound_body = lines.check(line, self._checks_all)
+        if has_sound_head and not has_sound_body:
+            self._damaged_offsets.add(offset)
+            self._bad_bodies.add(offset)
+        return has_sound_head
 
     def close(self) -> None:
         self._kept, self._kept_bytes = {}, 0
@@ -51,15 +56,9 @@ class RawReader(raw.RawReader):
         else:
             super()._index_other(line, extent)
 
-    def _index(self, line: bytes, extent: raw.Extent) -> None:
-        if self._checks_all and not lines.has_sound_body(line):
-            self._damaged_offsets.add(extent[0])
-            self._bad_bodies.add(extent[0])
-        super()._index(line, extent)
-
     def _sound_line_at(self, extent: raw.Extent) -> tuple[bytes, bool]:
         line = self._line_at(extent)
-        if extent[0] not in self._bad_bodies and (self._checks_all or lines.has_sound_body(line)):
+        if extent[0] not in self._bad_bodies and (self._checks_all or lines.check(line, True)[1]):
             return line, True
         self._damaged_offsets.add(extent[0])
         return line, False
