@@ -64,13 +64,13 @@ def expand(template: bytes, pieces: Pieces) -> bytes:
 
 
 class TemplateParser:
-    """Parses each piece of a list once. The values that it returns share their items."""
+    """Parses a growing list only where it is new. The values that it returns share their items."""
 
     def __init__(self, complete: Callable[[bytes], bytes] = bytes) -> None:
         """`complete` is given all JSON before it is parsed."""
         self._complete = complete
-        # By the identity of a pool's pieces: those pieces, their items, and where each piece's items begin.
-        self._pools: dict[int, tuple[object, list[Any], list[int]]] = {}
+        # By a pool's identity and a first piece: the pool, the items from there on, and where each piece's items end.
+        self._runs: dict[tuple[int, int], tuple[object, list[Any], list[int]]] = {}
         self._size = 0
 
     def parse(self, template: bytes, pieces: Pieces) -> Any:
@@ -88,15 +88,15 @@ class TemplateParser:
     def _list(self, reference: bytes, pieces: Pieces) -> list[Any]:
         result: list[Any] = []
         for number, first, stop in runs_of(reference):
-            pool = pieces[number]
-            _, items, starts = self._pools.get(id(pool)) or self._pools.setdefault(id(pool), (pool, [], [0]))
-            for piece in pool[len(starts) - 1 : stop]:
+            key = (id(pool := pieces[number]), first)
+            _, items, ends = self._runs.get(key) or self._runs.setdefault(key, (pool, [], []))
+            for piece in pool[first + len(ends) : stop]:
                 items += json.loads(self._complete(b"[%b]" % piece_or_mark(piece, LIST)))
-                starts.append(len(items))
+                ends.append(len(items))
                 self._size += len(piece or b"")
-            result += items[starts[first] : starts[stop]]
+            result += items[: ends[stop - first - 1]]
         return result
 
     def forget_if_large(self) -> None:
         if self._size > _MAX_PARSED_BYTES:
-            self._pools, self._size = {}, 0
+            self._runs, self._size = {}, 0

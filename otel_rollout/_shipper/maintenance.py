@@ -41,15 +41,16 @@ class Maintenance:
 
     def run(self, sealed: dict[Segment, int], hurry: bool) -> None:
         hurry = hurry or self._measure() > 0 or has_little_free_space(self._host, self._settings)
-        measured_at = time.monotonic()
+        measured_at, moved_bytes = time.monotonic(), 0
         for segment, span_count in sealed.items():
-            changed_at = segment.path.stat().st_mtime
+            changed_at, size = (status := segment.path.stat()).st_mtime, status.st_size
             if hurry or time.time() - changed_at > _DELIVERY_HEAD_START_S or self._is_delivered(segment, span_count):
                 self._compact(segment, was_watched=changed_at > self._began)
-                self._usage = {}
-            if time.monotonic() - measured_at > 1:
+                self._usage, moved_bytes = {}, moved_bytes + size
+            # Writers see the journal shrink at once, but the compacted files grow only when they are measured.
+            if time.monotonic() - measured_at > 1 or moved_bytes >= segment_bytes(self._settings.max_disk_bytes):
                 self._enforce_limit()
-                measured_at = time.monotonic()
+                measured_at, moved_bytes = time.monotonic(), 0
         self._enforce_limit()
 
     def _is_delivered(self, segment: Segment, span_count: int) -> bool:

@@ -69,6 +69,9 @@ def test_every_reader_gets_each_call_as_it_was(work, receiver, sampler):
         traces = [run.trace(row["trace_id"]) for row in run.sql("FROM rollouts ORDER BY sample_index")]
         assert [span.input for each in traces for span in each.root.children] == sent
         assert [each.transcript for each in traces] == [span.output["messages"] for span in receiver.of_kind("rollout")]
+        assert [span.output for each in traces for span in each.root.children] == [
+            span.output for span in receiver.of_kind("llm")
+        ]
         assert run.sql("SELECT count(*) AS n FROM messages") == [{"n": 241}]
     before = list(receiver.spans)
     shutil.rmtree(work.host.delivery)
