@@ -4,7 +4,12 @@ import os
 import sys
 
 # Reading entry points costs more than all the rest of start-up, so the packages that begin the search are listed here.
-FRAMEWORKS = ("finetrainers", "qianfan", "ray", "sglang", "trl", "verl", "vllm")
+FRAMEWORKS = (
+    *("areal", "finetrainers", "openrlhf", "qianfan", "ray", "sglang", "skyrl", "slime", "tinker_cookbook", "trl"),
+    *("verifiers", "verl", "vllm"),
+)
+# These have no integration. They are watched only so that `otel-rollout run` can say so.
+UNTRACED = ("art", "miles", "nemo_gym", "nemo_rl", "openenv", "swift")
 # These record only inside a rollout, which takes a framework or our API. Either begins the search, so they need not.
 CLIENTS = ("anthropic", "openai")
 
@@ -29,7 +34,7 @@ class _ImportWatcher:
 _watcher = _ImportWatcher()
 
 
-def watch(packages: tuple[str, ...] = FRAMEWORKS) -> None:
+def watch(packages: tuple[str, ...] = FRAMEWORKS + UNTRACED) -> None:
     if os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true":
         return
     _watcher.packages.update(packages)

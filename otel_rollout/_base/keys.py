@@ -29,6 +29,8 @@ DRIFT_POSITION = "rollout.drift_position"
 HIT_LENGTH_LIMIT = "rollout.hit_length_limit"
 POLICY_VERSION_MIN = "rollout.policy_version_min"
 POLICY_VERSION_MAX = "rollout.policy_version_max"
+# Set where a framework counts its steps from 0, which changes the staleness.
+FIRST_STEP = "rollout.first_step"
 BATCH_TIMED = "rollout.batch_timed"
 DEVICE_SECONDS = "rollout.device_s"
 MLFLOW_RUN_ID = "rollout.mlflow_run_id"
@@ -61,6 +63,10 @@ ERROR_TYPE = "error.type"
 SERVICE_NAME = "service.name"
 HOST_NAME = "host.name"
 PID = "process.pid"
+
+# An annotation of this name says where its rollout belongs, which an asynchronous trainer learns only afterwards.
+LATE_IDENTITY_SPAN = "identity"
+LATE_IDENTITY = (STEP, VALIDATE, GROUP_ID, ROLLOUT_N, POLICY_VERSION_MIN, POLICY_VERSION_MAX)
 
 # The instrumentation scope of our own spans, and the service's name when the user gives none.
 LIBRARY = "otel_rollout"

@@ -23,6 +23,18 @@ def kind_of(function: Any) -> FunctionKind:
     return "coroutine" if inspect.iscoroutinefunction(function) else "function"
 
 
+def _source(module: str) -> str | None:
+    """Read from the disk, since importing the module could be slow or fail."""
+    package, *parts = module.split(".")
+    spec = importlib.util.find_spec(package)
+    bases = [Path(folder, *parts) for folder in (spec and spec.submodule_search_locations) or ()]
+    files = [file for base in bases for file in (base.with_suffix(".py"), base / "__init__.py")]
+    for file in files or ([Path(spec.origin)] if spec and spec.origin and not parts else []):
+        with ignoring(OSError):
+            return file.read_bytes().decode(errors="replace")
+    return None
+
+
 @dataclass(frozen=True)
 class Hook:
     """A function or method to patch. If the installed one has another shape, the hook is left off.
@@ -34,8 +46,9 @@ class Hook:
             `around` make such wrappers.
         traces: What is not traced without the hook, in words for the user. None for one that only some versions have.
         parameters: The names that the function's parameters must begin with, separated by spaces. Names after a `*`
-            may stand anywhere. Later parameters are free to change.
+            may stand anywhere. Later parameters are free to change. A `|` separates the forms of different versions.
         kind: Whether it is a plain "function", a "coroutine", a "generator" or an "async generator". None is any.
+        only_with: A module that only some versions have. Without it the hook has nothing to trace, and is not missed.
     """
 
     module: str
@@ -44,9 +57,10 @@ class Hook:
     traces: str | None
     parameters: str = ""
     kind: FunctionKind | None = "function"
+    only_with: str = ""
 
     def fits(self, function: Any) -> bool:
-        if not inspect.isfunction(function) or self.kind not in (None, kind_of(function)):
+        if not (inspect.isfunction(function) or inspect.ismethod(function)) or self.kind not in (None, kind_of(function)):
             return False
         found = inspect.signature(function).parameters.values()
         positional = [each.name for each in found if each.kind <= each.POSITIONAL_OR_KEYWORD]
@@ -54,25 +68,21 @@ class Hook:
         return self._accepts(positional, has_rest, [each.name for each in found])
 
     def _accepts(self, positional: Sequence[str], has_rest: bool, every: Sequence[str]) -> bool:
-        leading, _, anywhere = (part.split() for part in self.parameters.partition("*"))
-        # `*args` takes any names, as in a subclass or a decorator that passes its arguments on.
-        leading = leading[: len(positional)] if has_rest else leading
-        return list(positional[: len(leading)]) == leading and set(anywhere) <= set(every)
+        for form in self.parameters.split("|"):
+            leading, _, anywhere = (part.split() for part in form.partition("*"))
+            # `*args` takes any names, as in a subclass or a decorator that passes its arguments on.
+            leading = leading[: len(positional)] if has_rest else leading
+            if list(positional[: len(leading)]) == leading and set(anywhere) <= set(every):
+                return True
+        return False
 
-    def _source(self) -> str:
-        """Read from the disk, since importing the module could be slow or fail."""
-        package, *parts = self.module.split(".")
-        spec = importlib.util.find_spec(package)
-        bases = [Path(folder, *parts) for folder in (spec and spec.submodule_search_locations) or ()]
-        files = [file for base in bases for file in (base.with_suffix(".py"), base / "__init__.py")]
-        for file in files or ([Path(spec.origin)] if spec and spec.origin and not parts else []):
-            with ignoring(OSError):
-                return file.read_bytes().decode(errors="replace")
-        return ""
+    def is_wanted(self) -> bool:
+        """Whether the user loses something if it is left off."""
+        return bool(self.traces) and (not self.only_with or _source(self.only_with) is not None)
 
     def seems_present(self) -> bool:
         """A quick look at the names alone."""
-        source = self._source()
+        source = _source(self.module) or ""
         return all(re.search(rf"\b(def|class) {name}\b", source) for name in self.target.split("."))
 
     def seems_to_fit(self) -> bool:
@@ -81,7 +91,7 @@ class Hook:
             return False
         node: Any = None
         with ignoring(SyntaxError):
-            node = ast.parse(self._source())
+            node = ast.parse(_source(self.module) or "")
         for name in self.target.split("."):
             node = node and next((each for each in reversed(node.body) if getattr(each, "name", None) == name), None)
         if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):

@@ -13,6 +13,7 @@ import wrapt
 from otel_rollout._base.guard import guarded
 from otel_rollout._base.log import warn_once_per_job
 from otel_rollout._hooks.hook import Hook
+from otel_rollout._hooks.seen import note_seen
 
 
 def _release(version: str) -> tuple[int, ...]:
@@ -45,7 +46,8 @@ class Integration:
 
     def missing(self) -> list[str]:
         """What cannot be traced in the installed version, judged from its source without importing it."""
-        return list(dict.fromkeys(hook.traces for hook in self.hooks if hook.traces and not hook.seems_to_fit()))
+        unfit = (hook for hook in self.hooks if hook.is_wanted() and not hook.seems_to_fit())
+        return list(dict.fromkeys(str(hook.traces) for hook in unfit))
 
     def apply(self) -> None:
         """Patch the modules that are loaded, and the others when they are imported. Safe to repeat."""
@@ -53,7 +55,7 @@ class Integration:
             return
         self.applied = True
         # Parsing is slow, so it is left for a version that is known to differ. One line then names everything.
-        if not all(hook.seems_present() for hook in self.hooks if hook.traces):
+        if not all(hook.seems_present() for hook in self.hooks if hook.is_wanted()):
             self._warn_of(self.missing())
         for name in dict.fromkeys(hook.module for hook in self.hooks):
             if not self._registered:
@@ -72,6 +74,7 @@ class Integration:
     def _warn_of(self, missing: list[str]) -> None:
         if untold := [what for what in dict.fromkeys(missing) if what not in self._told]:
             self._told.update(untold)
+            note_seen(self.name, f"it differs from {self.tested_with}, and these are not traced: {'; '.join(untold)}")
             warn_once_per_job(
                 f"this {self.name} differs from {self.tested_with}, so these are not traced: {'; '.join(untold)}. "
                 "Training goes on"
@@ -81,8 +84,8 @@ class Integration:
         left_off = []
         for hook in self.hooks if self.applied else ():
             with guarded:
-                if hook.module == name and hook not in self._patched and not self._patch(hook, module) and hook.traces:
-                    left_off.append(hook.traces)
+                if hook.module == name and hook not in self._patched and not self._patch(hook, module):
+                    left_off += [str(hook.traces)] if hook.is_wanted() else []
         with guarded:
             self._warn_of(left_off and [*left_off, *self.missing()])
 

@@ -8,8 +8,9 @@ from collections.abc import Callable
 
 from otel_rollout._base.interruptions import reraise_interruption
 from otel_rollout._base.log import warn_once_per_job
-from otel_rollout._base.settings import read_settings
+from otel_rollout._base.settings import VARIABLES, read_settings
 from otel_rollout._hooks.integration import Integration
+from otel_rollout._hooks.seen import note_seen
 
 # Asks for `on_import` to be called when one of these packages is imported.
 Watch = Callable[[tuple[str, ...]], None]
@@ -41,14 +42,19 @@ def on_import(name: str, watch: Watch) -> None:
     activate(watch, importing=name)
     if name in entry_points() and importlib.util.find_spec(name):
         _apply(name)
+    elif importlib.util.find_spec(name):
+        note_seen(name, "there is no integration for it; mark its rollouts with rollout_trace_attr")
 
 
 def _apply(name: str) -> None:
     if is_disabled(name):
+        note_seen(name, f"it is switched off by {VARIABLES['disabled_integrations']}")
         return
+    note_seen(name)
     try:
         integration: Integration = entry_points()[name].load()
         integration.apply()
     except Exception as error:
         reraise_interruption(error)
+        note_seen(name, f"its integration failed: {type(error).__name__}: {error}")
         warn_once_per_job(f"the {name} integration failed, so {name} is not traced: {type(error).__name__}: {error}")

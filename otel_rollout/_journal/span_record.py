@@ -70,6 +70,13 @@ class SpanRecord:
         return self.status == STATUS_ERROR
 
     @property
+    def late_identity(self) -> dict[str, Any]:
+        """What this span corrects in its rollout's identity."""
+        if self.name != keys.LATE_IDENTITY_SPAN or self.kind != "annotation":
+            return {}
+        return {key: self.attributes[key] for key in keys.LATE_IDENTITY if key in self.attributes}
+
+    @property
     def outcome(self) -> str:
         if self.end_ns is None:
             return "open"

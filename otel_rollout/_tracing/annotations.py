@@ -111,7 +111,13 @@ def annotate(ref: str, reward: Any = None, *, parts: Mapping[str, Any] | None = 
     """
     if isinstance(ref, str) and not ref:
         return
-    target = Ref.parse(ref)
+    record_late(Ref.parse(ref), reward, parts, values)
+
+
+def record_late(
+    target: Ref, reward: Any, parts: Any, values: dict[str, Any], identity: Mapping[str, Any] | None = None
+) -> None:
+    """`identity` moves the rollout to another step or group, or gives its policy versions. None leaves a part alone."""
     with guarded:
         if (recorder := recorder_for("annotate")) is None:
             return
@@ -119,10 +125,13 @@ def annotate(ref: str, reward: Any = None, *, parts: Mapping[str, Any] | None = 
             values["advantage"] = reward_attributes(values["advantage"], None).get(keys.REWARD)
         named = {keys.ANNOTATION_PREFIX + key_part(name): value for name, value in values.items()}
         late = reward_attributes(reward, parts) | user_attributes(named, recorder.encoder, recorder.content_filter)
-        if not late:
+        given = (identity or {}).items()
+        moved = {key: value for key, value in given if value is not None and value != target.attributes.get(key)}
+        if not (late or moved):
             return
         context, scope = target.context(None, Context())
-        attributes = {keys.KIND: "annotation", keys.ANNOTATED_NS: time.time_ns(), **late}
+        attributes = {keys.KIND: "annotation", keys.ANNOTATED_NS: time.time_ns(), **late, **moved}
+        name = keys.LATE_IDENTITY_SPAN if moved else "annotation"
         # Stamped at the root's start: a later time would stretch the trace's duration in MLflow.
-        span = start_with(recorder, context, scope, "annotation", attributes, start_ns=target.start_ns)
+        span = start_with(recorder, context, scope, name, attributes, start_ns=target.start_ns)
         span.end(end_ns=target.start_ns)

@@ -1,9 +1,10 @@
 """A rollout: its own trace, whose identity is stamped on every span inside."""
 
 import functools
+import json
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -71,6 +72,26 @@ class OpenRollout:
             run, span, start_ns, identity = self._ref
             self._ref = str(Ref(run, *hex_ids(span.get_span_context()), start_ns, identity))
         return self._ref
+
+    def set_sample(self, sample_index: int) -> None:
+        """For a framework that shows the prompt only once the rollout has begun. Call it before the first op."""
+        if self.root.recorder and not isinstance(self._ref, str):
+            self._ref[3][keys.SAMPLE_INDEX] = scope_in(self.root.context).attributes[keys.SAMPLE_INDEX] = sample_index
+            self.root.set({keys.SAMPLE_INDEX: sample_index})
+
+    def set_fields(self, fields: Mapping[str, Any]) -> None:
+        """Fields that were not known at the start, and so are on the root alone."""
+        if recorder := self.root.recorder:
+            self.root.set(user_attributes(fields, recorder.encoder, recorder.content_filter))
+
+    def set_prompt(self, messages: Sequence[Any]) -> None:
+        """The chat that the first call's token ids stand for."""
+        if (recorder := self.root.recorder) and recorder.captures:
+            if not self.conversation.has_input:
+                self.set_input({"messages": messages})
+            # The root's input has the same images, and so has them stored.
+            recorded = recorder.encoder.encode_for_journal(messages, masks=False)
+            self.conversation.prompt_messages = json.loads(recorded.whole())
 
     def set_input(self, prompt: Any) -> None:
         self.conversation.has_input = True

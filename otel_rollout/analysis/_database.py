@@ -73,8 +73,12 @@ class Database:
     def _create_views(self) -> None:
         compacted = [segment for _, segment in self._segments.values() if segment.compacted]
         self._create("VIEW", _stored=table.stored_rows(self._live, compacted))
-        self._db.execute(f"CREATE TABLE _rare_stored AS {_views.RARE_ROWS}")
-        self._db.execute(f"CREATE TABLE _late_steps AS {_views.LATE_STEPS}")
+        self._create(
+            "TABLE",
+            _rare_stored=_views.RARE_ROWS,
+            _late_steps=_views.LATE_STEPS,
+            _late_identities=_views.LATE_IDENTITIES,
+        )
         segments = [segment for _, segment in self._segments.values()]
         attempts = later_attempts(segments, self._rows)
         if attempts:
@@ -84,6 +88,7 @@ class Database:
             sql.literal(self.run_id),
             "BIGINT" if self._rows(_views.SAMPLES_ARE_NUMBERS)[0]["numbers"] else "VARCHAR",
             bool(self._rows("FROM _late_steps LIMIT 1")),
+            bool(self._rows("FROM _late_identities LIMIT 1")),
             bool(attempts),
         )
         self._create("VIEW", _all=_views.completed("_stored", *facts), _rare=_views.completed("_rare_stored", *facts))
@@ -97,7 +102,10 @@ class Database:
         self._create(
             "VIEW",
             _current_rare=_views.CURRENT_RARE,
-            _rollouts=_views.rollout_figures(has_old_segments=not all(segment.launch_id for segment in segments)),
+            _rollouts=_views.rollout_figures(
+                has_old_segments=not all(segment.launch_id for segment in segments),
+                first_step=0 if self._rows(_views.FIRST_STEP) == [{"step": 0}] else 1,
+            ),
             _current=_views.CURRENT,
             **_views.public_views(sql.literal(quote(os.fsencode(self.run_dir.path.absolute().parent)))),
         )

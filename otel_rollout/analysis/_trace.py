@@ -86,6 +86,7 @@ def build_trace(
     records = sorted(records, key=lambda record: (record.attributes.get(keys.ANNOTATED_NS, 0), record.start_ns))
     # Only annotations are here when the rollout was recorded on a host whose directory is missing.
     shown = [record for record in records if record.kind != "annotation"] or records
+    moved = {key: value for record in records for key, value in record.late_identity.items()}
     spans = {
         record.span_id: Span(
             span_id=record.span_id,
@@ -95,7 +96,7 @@ def build_trace(
             message=record.message,
             start_ns=record.start_ns,
             end_ns=record.end_ns,
-            attributes=record.attributes,
+            attributes=record.attributes | moved if moved else record.attributes,
             input=_parsed(record.input, record, parser),
             output=_parsed(record.output, record, parser),
         )

@@ -38,13 +38,32 @@ SAMPLES_ARE_NUMBERS = """
 """
 
 
-def completed(source: str, run_id_literal: str, sample_type: str, has_late_steps: bool, has_attempts: bool) -> str:
+_MOVABLE = ("step", "validate", "group_id", "rollout_n", "policy_version")
+LATE_IDENTITIES = f"""
+    SELECT trace_id, {", ".join(f"arg_max({name}, annotated_ns) AS moved_{name}" for name in _MOVABLE)}
+    FROM _stored WHERE kind = 'annotation' AND name = '{keys.LATE_IDENTITY_SPAN}' GROUP BY trace_id
+"""
+
+# One framework makes a run's rollouts, so any of them tells how the steps are counted.
+FIRST_STEP = f"""
+    SELECT TRY_CAST(attributes ->> '$."{keys.FIRST_STEP}"' AS BIGINT) AS step
+    FROM (SELECT attributes FROM _stored WHERE kind = 'rollout' AND policy_version IS NOT NULL LIMIT 1)
+"""
+
+
+def completed(
+    source: str, run_id_literal: str, sample_type: str, has_late_steps: bool, has_moved: bool, has_attempts: bool
+) -> str:
     """The joins are left out of the many runs that do not need them."""
-    step = "coalesce(step, late_step)" if has_late_steps else "step"
+    columns = {"step": "coalesce(step, late_step)" if has_late_steps else "step"}
+    if has_moved:
+        columns = {name: f"coalesce(moved_{name}, {columns.get(name, name)})" for name in _MOVABLE}
+    replaced = ", ".join(f"{value} AS {name}" for name, value in columns.items())
     return f"""
-        SELECT * REPLACE ({step} AS step), {run_id_literal} AS run_id, sample_key::{sample_type} AS sample_index,
+        SELECT * REPLACE ({replaced}), {run_id_literal} AS run_id, sample_key::{sample_type} AS sample_index,
                (end_ns - start_ns) / 1e9 AS duration_s, {"coalesce(later_attempt, 1)" if has_attempts else 1} AS attempt
         FROM {source} {"LEFT JOIN _late_steps USING (span_id)" if has_late_steps else ""}
+        {"LEFT JOIN _late_identities USING (trace_id)" if has_moved else ""}
         {"LEFT JOIN _later_attempts USING (segment)" if has_attempts else ""}"""
 
 
@@ -100,7 +119,7 @@ _SPAN_COLUMNS = f"""trace_id, span_id, parent_id, name, kind, start_ns, end_ns, 
 SPANS = f"SELECT {_SPAN_COLUMNS} FROM _all WHERE payloads_at IS NULL UNION ALL SELECT {_SPAN_COLUMNS} FROM _sharing"
 
 
-def rollout_figures(has_old_segments: bool) -> str:
+def rollout_figures(has_old_segments: bool, first_step: int) -> str:
     """One row for each rollout. The root's texts pass through, and cost nothing unless a query asks for them."""
     # The first release did not mark other libraries' model calls.
     operation = f"""attributes ->> '$."{keys.OPERATION}"'"""
@@ -143,7 +162,7 @@ def rollout_figures(has_old_segments: bool) -> str:
     SELECT trace_id, step, sample_index, rollout_n, validate, group_id, inside.reward, inside.advantage, outcome,
            failed_spans, duration_s, llm_s, tool_s, turns, {SERIES}, name, start_ns, end_ns, reward_s,
            inside.input_tokens, inside.output_tokens, inside.drift_position, inside.hit_length_limit,
-           step - 1 - policy_version AS staleness, coalesce(batch_timed, false) AS batch_timed, attempt,
+           step - {first_step} - policy_version AS staleness, coalesce(batch_timed, false) AS batch_timed, attempt,
            trace_id IN (SELECT trace_id FROM _redone) AS redone, trace_id IN (FROM _retried) AS retried,
            {ROOT_TEXTS}
     FROM _all JOIN inside USING (trace_id) WHERE kind = 'rollout'

@@ -4,18 +4,22 @@ import contextlib
 import os
 import signal
 import sys
+import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import click
 
+from otel_rollout._boot import CLIENTS
 from otel_rollout._base.guard import guarded
 from otel_rollout._base.launch import inherited_launch, new_launch
-from otel_rollout._base.settings import VARIABLES, as_variable, parse_names, parse_run_id, read_settings
+from otel_rollout._base.log import printable
+from otel_rollout._base.settings import VARIABLES, as_variable, parse_names, parse_run_id, read_settings, sdk_disabled
 from otel_rollout._delivery.destinations import problem_with
 from otel_rollout._delivery.spawn import ShipperStarter
 from otel_rollout._delivery.wait import Delivery
+from otel_rollout._hooks.seen import SEEN_VARIABLE, read_seen
 from otel_rollout._journal.layout import RunDir
 from otel_rollout.cli._child import run_child
 
@@ -26,6 +30,18 @@ def exporter_names(context: object, option: object, values: Sequence[str]) -> tu
         if problem := problem_with(name):
             raise click.BadParameter(problem)
     return names
+
+
+def _why_no_spans(seen: dict[str, str]) -> Iterator[str]:
+    yield "otel-rollout: the command made no spans; `otel-rollout doctor` shows what would be traced"
+    if sdk_disabled():
+        yield "- OTEL_SDK_DISABLED=true switches everything off"
+    elif not seen:
+        yield "- it imported no framework that we know, or its Python does not have otel-rollout installed"
+    for name, trouble in seen.items():
+        inside = name in (*CLIENTS, "vllm")
+        idle = "it is traced only inside a rollout" if inside else "none of the parts that we trace was called"
+        yield f"- {name} was imported, but {trouble or idle}"
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -40,7 +56,10 @@ def run(exporters: tuple[str, ...], directory: Path | None, run_id: str | None, 
     settings = read_settings()
     launch = inherited_launch(settings) or new_launch(settings)
     os.environ.update(launch.variables())
-    status = run_child(command)
+    with tempfile.NamedTemporaryFile(prefix="otel_rollout_seen_") as notes:
+        os.environ[SEEN_VARIABLE] = notes.name
+        status = run_child(command)
+        seen = read_seen(notes)
     host = RunDir(Path(launch.directory, launch.run_id)).host()
     with contextlib.suppress(KeyboardInterrupt), guarded:
         if host.journal.is_dir():
@@ -49,9 +68,7 @@ def run(exporters: tuple[str, ...], directory: Path | None, run_id: str | None, 
             deadline = time.monotonic() + settings.exit_timeout_s
             Delivery(host, launch.job_prefix, ShipperStarter(host, None)).wait_at_exit(deadline)
         elif not host.run.hosts():
-            click.echo(
-                "otel-rollout: the command made no spans; `otel-rollout doctor` shows what would be traced", err=True
-            )
+            click.echo("\n".join(map(printable, _why_no_spans(seen))), err=True)
     if status < 0:  # die of the same signal, so that a shell or a scheduler sees what it would have seen
         with contextlib.suppress(OSError):
             signal.signal(-status, signal.SIG_DFL)

@@ -50,6 +50,8 @@ class Timer:
         end = self._now() if self._stopped_at is None else self._stopped_at
         if self._cuda is None:
             return float(end - self._started_at)
+        # The two may be on different streams, so the later one says nothing of the earlier.
+        self._started_at.synchronize()
         end.synchronize()
         return float(self._started_at.elapsed_time(end)) / 1000
 

@@ -35,8 +35,8 @@ def json_safe(value: Any) -> Any:
     return non_finite_name(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def feedback_in(spans: Sequence[SpanRecord]) -> list[Feedback]:
-    """The latest value for each rollout and name."""
+def feedback_in(spans: Sequence[SpanRecord], late_identity: bool = False) -> list[Feedback]:
+    """The latest value for each rollout and name. `late_identity` is for a backend that cannot change a root."""
     found = [
         Feedback(
             span.trace_id,
@@ -48,6 +48,6 @@ def feedback_in(spans: Sequence[SpanRecord]) -> list[Feedback]:
         for span in spans
         if span.kind in ("rollout", "annotation")
         for key, value in span.attributes.items()
-        if (name := _name(key))
+        if (name := _name(key) or (late_identity and key in keys.IDENTITY and key in span.late_identity and key))
     ]
     return list({(each.trace_id, each.name): each for each in sorted(found, key=lambda each: each.stamp_ns)}.values())

@@ -15,9 +15,9 @@ from otel_rollout_exporters.mlflow._translate import (
     ARTIFACT_LOCATION,
     INPUTS,
     OUTPUTS,
-    TRACE_NAME,
-    previews_of,
-    tags_of,
+    Description,
+    described,
+    describing_spans,
 )
 
 _CREDENTIAL_ERRORS = ("UNAUTHENTICATED", "PERMISSION_DENIED", "CUSTOMER_UNAUTHORIZED")
@@ -97,24 +97,24 @@ class ClientStore:
     @sorted_errors()
     def log_spans(self, experiment_id: str, spans: Sequence[SpanRecord]) -> None:
         self._store.log_spans(experiment_id, [mlflow_span(span) for span in spans])
-        if roots := {
-            f"tr-{span.trace_id}": span for span in spans if span.parent_id is None and span.kind == "rollout"
-        }:
-            for info in self._trace_infos(list(roots)):
-                self._describe(info, roots[info.trace_id])
+        if describing := describing_spans(spans, every_root=False):
+            for info in self._trace_infos(list(describing)):
+                self._describe(info, describing[info.trace_id])
 
-    def _describe(self, info: Any, root: SpanRecord) -> Any:
-        """Gives a trace's record what its root says, unless it has that already."""
+    def _describe(self, info: Any, spans: list[SpanRecord]) -> Any:
+        """Gives a trace's record what these spans say, unless it has that already."""
         from mlflow.entities import TraceState
 
-        request, response = previews_of(root)
-        if TRACE_NAME in info.tags and (info.request_preview or "") == request:
+        stored = Description(dict(info.tags), info.request_preview or "", info.response_preview or "")
+        tags, request, response = described(stored, spans)
+        if (tags, request) == (stored.tags, stored.request):
             return info
-        info.state = TraceState.ERROR if root.failed else TraceState.OK
-        info.request_time = root.start_ns // 10**6
-        info.execution_duration = ((root.end_ns or root.start_ns) - root.start_ns) // 10**6
+        for root in (span for span in spans if span.parent_id is None):
+            info.state = TraceState.ERROR if root.failed else TraceState.OK
+            info.request_time = root.start_ns // 10**6
+            info.execution_duration = ((root.end_ns or root.start_ns) - root.start_ns) // 10**6
         info.request_preview, info.response_preview = request, response
-        info.tags = tags_of(root) | {key: value for key, value in info.tags.items() if key != ARTIFACT_LOCATION}
+        info.tags = {key: value for key, value in tags.items() if key != ARTIFACT_LOCATION}
         return self._store.start_trace(info)
 
     def _trace_infos(self, trace_ids: list[str]) -> list[Any]:

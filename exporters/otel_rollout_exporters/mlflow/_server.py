@@ -12,7 +12,7 @@ from otel_rollout_exporters._shared.feedback import Feedback
 from otel_rollout_exporters._shared.http import Http, in_batches
 from otel_rollout_exporters._shared.protobuf import EMPTY_REQUEST, encode_requests
 from otel_rollout_exporters.mlflow._store import SOURCE, STAMP, TRACES_PER_CALL, assessment_id, require_active
-from otel_rollout_exporters.mlflow._translate import ARTIFACT_LOCATION, TRACE_NAME, previews_of, tags_of
+from otel_rollout_exporters.mlflow._translate import ARTIFACT_LOCATION, Description, described, describing_spans
 
 _EXPERIMENTS = "/api/2.0/mlflow/experiments"
 _TRACES = "/api/3.0/mlflow/traces"
@@ -87,22 +87,18 @@ class Server:
         for body in encode_requests(spans, _MAX_SPAN_BYTES):
             if not (answer := self._post_spans(experiment_id, body)).ok:
                 raise self._http.failure(answer)
-        makes_tags = self.version >= _MAKES_TAGS_FROM_SPANS
-        roots = {
-            f"tr-{span.trace_id}": span
-            for span in spans
-            if span.parent_id is None and (span.kind == "rollout" or not makes_tags)
-        }
-        for trace_ids in in_batches(list(roots), lambda each: 1, TRACES_PER_CALL):
+        describing = describing_spans(spans, every_root=self.version < _MAKES_TAGS_FROM_SPANS)
+        for trace_ids in in_batches(list(describing), lambda each: 1, TRACES_PER_CALL):
             for info in self._trace_infos(trace_ids):
-                self._describe(info, roots[info["trace_id"]])
+                self._describe(info, describing[info["trace_id"]])
 
-    def _describe(self, info: dict[str, Any], root: SpanRecord) -> None:
+    def _describe(self, info: dict[str, Any], spans: list[SpanRecord]) -> None:
         """The request replaces the trace's record, so it repeats all that the server has there."""
-        tags, (request, response) = info.get("tags", {}), previews_of(root)
-        if TRACE_NAME not in tags or info.get("request_preview", "") != request:
+        stored = Description(info.get("tags", {}), info.get("request_preview", ""), info.get("response_preview", ""))
+        tags, request, response = described(stored, spans)
+        if (tags, request) != (stored.tags, stored.request):
             tags.pop(ARTIFACT_LOCATION, None)
-            info |= {"tags": tags_of(root) | tags, "request_preview": request, "response_preview": response}
+            info |= {"tags": tags, "request_preview": request, "response_preview": response}
             self._http.call("POST", _TRACES, json={"trace": {"trace_info": info}})
 
     def _trace_infos(self, trace_ids: list[str]) -> list[dict[str, Any]]:

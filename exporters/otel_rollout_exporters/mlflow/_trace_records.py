@@ -10,6 +10,7 @@ from typing import Any
 
 from otel_rollout._export import SpanRecord
 from otel_rollout_exporters.mlflow._client_store import ClientStore, mlflow_span, sorted_errors
+from otel_rollout_exporters.mlflow._translate import describing_spans
 
 
 class TraceRecords(ClientStore):
@@ -60,8 +61,8 @@ class TraceRecords(ClientStore):
         location, start_ms = TraceLocation.from_experiment_id(experiment_id), spans[0].start_ns // 10**6
         info = found[0] if found else TraceInfo(trace_id, location, start_ms, TraceState.IN_PROGRESS)
         info.trace_metadata.setdefault("mlflow.trace_schema.version", "3")
-        if root := next((span for span in spans if span.parent_id is None), None):
-            return self._describe(info, root)
+        if describing := describing_spans(spans, every_root=True):
+            return self._describe(info, describing[trace_id])
         return info if found else self._store.start_trace(info)
 
     def _add_to_file(self, info: Any, spans: list[SpanRecord]) -> None:

@@ -3,7 +3,9 @@
 import contextlib
 import dataclasses
 import re
-from typing import Any
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import orjson
 
@@ -29,6 +31,8 @@ _SPAN_TYPES = {
     "metrics": "TASK",
 }
 _LABELLED = {"step": keys.STEP, "sample": keys.SAMPLE_INDEX, "rollout": keys.ROLLOUT_N}
+_LABEL = re.compile(r"^\[(?:step|sample|rollout) .*?\](?: |$)")
+_LATE_IDENTITY = "rollout.late_identity"
 _MAX_NAME = 500
 _MAX_TAG_KEY, _MAX_TAG_VALUE, _MAX_PREVIEW = 250, 4096, 1000
 _NOT_IN_TAG_KEYS = re.compile(r"[^\w.\- :]|^\.+")
@@ -46,8 +50,7 @@ def _tags(root: SpanRecord) -> dict[str, str]:
     }
 
 
-def tags_of(root: SpanRecord) -> dict[str, str]:
-    """For a store that does not read them from a translated root by itself."""
+def _root_tags(root: SpanRecord) -> dict[str, str]:
     own = {key.removeprefix(_TAG): value for key, value in root.attributes.items() if key.startswith(_TAG)}
     return {key: str(value) for key, value in root.resource.items() if not key.startswith("telemetry.sdk.")} | own
 
@@ -60,14 +63,43 @@ def _preview(payload: Any, role: str) -> str:
     return text
 
 
-def previews_of(root: SpanRecord) -> tuple[str, str]:
-    """The request and the response in a row of MLflow's list, from a translated root."""
+class Description(NamedTuple):
+    """A trace's tags, and the request and the response in its row of MLflow's list."""
+
+    tags: dict[str, str]
+    request: str
+    response: str
+
+
+def describing_spans(spans: Sequence[SpanRecord], every_root: bool) -> dict[str, list[SpanRecord]]:
+    """By MLflow's trace id, the spans that bear on a description."""
+    found = defaultdict(list)
+    for span in spans:
+        if (span.parent_id is None and (every_root or span.kind == "rollout")) or span.late_identity:
+            found[f"tr-{span.trace_id}"].append(span)
+    return found
+
+
+def described(stored: Description, spans: Sequence[SpanRecord]) -> Description:
+    """`spans` are translated. A late identity is also kept in a tag of its own, since the root may arrive after it."""
+    tags, request, response = stored
+    request = _LABEL.sub("", request)
+    late = orjson.loads(tags.get(_LATE_IDENTITY, "{}"))
+    for span in spans:
+        if span.parent_id is None:
+            tags = _root_tags(span) | tags
+            request = _preview(span.attributes.get(INPUTS), "user")
+            response = _preview(span.attributes.get(OUTPUTS), "assistant")
+        elif (stamp := span.attributes.get(keys.ANNOTATED_NS, 0)) >= late.get(keys.ANNOTATED_NS, 0):
+            late |= {**span.late_identity, keys.ANNOTATED_NS: stamp}
+    if late:
+        tags = tags | {key: str(late[key]) for key in _TAGGED if key in late}
+        tags[_LATE_IDENTITY] = orjson.dumps(late).decode()
     # The list has no room for tags, and hides the name, so the request is the one place for the identity.
-    parts = [f"{word} {root.attributes[key]}" for word, key in _LABELLED.items() if key in root.attributes]
-    label = f"[{', '.join(parts)}] " if parts else ""
-    request = label + _preview(root.attributes.get(INPUTS), "user")
-    response = _preview(root.attributes.get(OUTPUTS), "assistant")
-    return request.replace("\0", "\\0")[:_MAX_PREVIEW].strip(), response.replace("\0", "\\0")[:_MAX_PREVIEW]
+    parts = [f"{word} {tags[key]}" for word, key in _LABELLED.items() if key in tags]
+    request = (f"[{', '.join(parts)}] " if parts else "") + request
+    request, response = (text.replace("\0", "\\0")[:_MAX_PREVIEW] for text in (request, response))
+    return Description(tags, request.strip(), response)
 
 
 def translate(span: SpanRecord) -> SpanRecord:

@@ -146,7 +146,7 @@ class WeaveSpanExporter(Backend):
             self._post_calls(batch)
         if any(keys.WANDB_RUN in span.attributes and not wandb_run_in(self._project_id, span) for span in spans):
             self.tell(f"calls are not linked to the W&B run, which is not in {self._project_id}; check WANDB_PROJECT")
-        if wanted := feedback_in(spans):
+        if wanted := feedback_in(spans, late_identity=True):
             self._put_feedback(wanted)
         return Rejected()
 

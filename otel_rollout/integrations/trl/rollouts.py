@@ -1,91 +1,191 @@
-"""A rollout for each completion. TRL generates in batches, so each one's time is its batch's."""
+"""A rollout for each completion of GRPO and RLOO. They generate in batches, so a turn's time is its batch's."""
 
+import itertools
 import math
+import re
 import time
+from dataclasses import dataclass, field
 from typing import Any
 
+from otel_rollout._base import keys
 from otel_rollout._hooks.observers import Steps
+from otel_rollout._hooks.user_classes import watch_method
+from otel_rollout._tracing.recorded_rollouts import RecordedRollout
+from otel_rollout._tracing.rollouts import OpenRollout, start_rollout
 from otel_rollout._tracing.values import prompt_hash
-from otel_rollout.integrations import Hook, around, record_rollout
-from otel_rollout.integrations.trl.steps import TRAINER_MODULE
+from otel_rollout.integrations import Hook, around
+from otel_rollout.integrations._shared.late import ByObject
+from otel_rollout.integrations._shared.rows import distinct_names, small_fields
+from otel_rollout.integrations.trl.steps import evaluation_name
+from otel_rollout.integrations.trl.tools import record_unknown_tools, traced_tools
+
+_GRPO, _RLOO = "trl.trainer.grpo_trainer", "trl.trainer.rloo_trainer"
+_batch_numbers = itertools.count(1)
 
 
-def _calculate_rewards(
-    self: Any, inputs: Any, prompts: Any, completions: Any, completion_ids_list: Any, *args: Any, **kwargs: Any
-) -> Steps:
-    generated_ns = time.time_ns()
-    given = {"prompts": prompts, "completions": completions, "completion_ids_list": completion_ids_list}
-    self._otel_rollout_scored = (given, (yield), generated_ns)
+@dataclass
+class _Batch:
+    rows: list[dict[str, Any]]
+    # Rewards are gathered from all ranks. Each rank records its own rows, so each rollout appears once.
+    first_row: int
+    rollouts: list[OpenRollout] = field(default_factory=list)
+    # When each round of generation began and ended. A rollout's nth turn is in the nth round.
+    rounds: list[tuple[int, int]] = field(default_factory=list)
 
 
-def _generate_and_score(self: Any, *args: Any, **kwargs: Any) -> Steps:
-    began_ns = time.time_ns()
-    output = yield
-    if scored := vars(self).pop("_otel_rollout_scored", None):
-        _record_batch(self, output, began_ns, *scored)
+_batches: ByObject[_Batch | None] = ByObject()
+
+
+def fields_of_row(row: Any) -> dict[str, Any]:
+    return small_fields(row, leave_out=("prompt", "completion"))
+
+
+def sample_of_row(row: Any, has_environment: bool) -> int | None:
+    """From the data set's row, since an environment may add something else to the prompt each time."""
+    prompt, fields = row.get("prompt"), fields_of_row(row) if has_environment else {}
+    if fields:  # the environment may make the whole task from them
+        return prompt_hash([prompt, fields])
+    return None if prompt in (None, [{"role": "user", "content": ""}]) else prompt_hash(prompt)
+
+
+def scored_parts(names: Any, values: Any) -> dict[str, float]:
+    """TRL writes NaN where a reward function returned None."""
+    return {name: value for name, value in zip(distinct_names(names), values, strict=True) if not math.isnan(value)}
 
 
 def _as_messages(value: Any, role: str) -> list[Any]:
     return list(value) if isinstance(value, list) else [{"role": role, "content": value}]
 
 
-def _record_batch(
-    trainer: Any, output: Any, began_ns: int, given: dict[str, Any], all_rewards: Any, generated_ns: int
+def _generate_and_score(self: Any, inputs: Any, *args: Any, **kwargs: Any) -> Steps:
+    watch_method(type(self), "_generate_single_turn", _generate_round)
+    _batches.put(self, batch := _Batch(inputs, self.accelerator.process_index * len(inputs)))
+    try:
+        output = yield
+        for rollout, advantage in zip(batch.rollouts, output["advantages"].tolist(), strict=False):
+            rollout.root.set({keys.ADVANTAGE: advantage})
+    except BaseException as error:
+        for rollout in batch.rollouts:
+            rollout.end(error)
+        raise
+    finally:
+        _batches.put(self, None)
+        for rollout in batch.rollouts:
+            rollout.end()
+
+
+def _start_rollouts(trainer: Any, batch: _Batch, prompts: Any) -> None:
+    training, batch_number = trainer.model.training, next(_batch_numbers)
+    size = trainer.num_generations if training else getattr(trainer, "num_generations_eval", trainer.num_generations)
+    step, has_environment = trainer.state.global_step + training, bool(getattr(trainer, "environments", None))
+    name = "completion" if training or evaluation_name.get() == "eval" else evaluation_name.get()
+    for at, (row, prompt) in enumerate(zip(batch.rows, prompts, strict=True), batch.first_row):
+        group, number = divmod(at, size)
+        identity = {
+            keys.SAMPLE_INDEX: sample_of_row(row, has_environment),
+            keys.STEP: step,
+            keys.ROLLOUT_N: number,
+            keys.VALIDATE: not training,
+        }
+        attributes = fields_of_row(row) | {keys.BATCH_TIMED: True}
+        input = {"messages": _as_messages(prompt, "user")}
+        group_id = f"{step}/{batch_number}/{group}"
+        batch.rollouts.append(start_rollout(name, identity, group_id, attributes=attributes, input=input))
+
+
+def _generate_round(self: Any, *args: Any, **kwargs: Any) -> Steps:
+    began_ns = time.time_ns()
+    yield
+    if batch := _batches.get(self):
+        batch.rounds.append((began_ns, time.time_ns()))
+
+
+def _call_tools(self: Any, *args: Any, **kwargs: Any) -> Steps:
+    if not ((batch := _batches.get(self)) and batch.rollouts and hasattr(self, "_sync_tool_dicts")):
+        return
+    contexts = [rollout.root.context for rollout in batch.rollouts]
+    plain = self._sync_tool_dicts, self._async_tool_dicts
+    self._sync_tool_dicts, self._async_tool_dicts = (
+        [traced_tools(tools, context) for tools, context in zip(by_row, contexts, strict=False)] for by_row in plain
+    )
+    try:
+        completions = (yield)[1]
+    finally:
+        self._sync_tool_dicts, self._async_tool_dicts = plain
+    for completion, context, *kinds in zip(completions, contexts, *plain, strict=False):
+        record_unknown_tools(completion, {*kinds[0], *kinds[1]}, context)
+
+
+def _generate(self: Any, prompts: Any, *args: Any, **kwargs: Any) -> Steps:
+    if not (batch := _batches.get(self)) or batch.rollouts:
+        return
+    _start_rollouts(self, batch, prompts)
+    began_ns = time.time_ns()
+    prompt_ids, completion_ids, *rest = yield
+    masks, completions = (None, rest[0]) if len(rest) == 1 else rest[:2]  # RLOO has no tools
+    if getattr(self, "rollout_func", None):
+        batch.rounds = [(began_ns, time.time_ns())]
+    for at, rollout in enumerate(batch.rollouts):
+        mask = masks[at] if masks else [1] * len(completion_ids[at])
+        asked, answer = _as_messages(prompts[at], "user"), _as_messages(completions[at], "assistant")
+        _add_turns(self, batch, RecordedRollout(rollout), asked, answer, prompt_ids[at], completion_ids[at], mask)
+
+
+def _add_turns(
+    trainer: Any, batch: _Batch, rollout: RecordedRollout, asked: Any, answer: Any, prompt_ids: Any, ids: Any, mask: Any
 ) -> None:
-    training, ended_ns = trainer.model.training, time.time_ns()
-    group_size = trainer.num_generations if training else trainer.num_generations_eval
-    step = trainer.state.global_step + training
-    batch_number = trainer._otel_rollout_batches = getattr(trainer, "_otel_rollout_batches", 0) + 1
-    # Rewards are gathered from all ranks. Each rank records its own rows, so each rollout appears once.
-    first_row = trainer.accelerator.process_index * len(given["prompts"])
-    rewards, weights = all_rewards.tolist(), trainer.reward_weights.tolist()
-    advantages, prompt_lengths = output["advantages"].tolist(), output["prompt_mask"].sum(-1).tolist()
-    for row, (prompt, completion) in enumerate(zip(given["prompts"], given["completions"], strict=True)):
-        group, number = divmod(first_row + row, group_size)
-        asked, answer = _as_messages(prompt, "user"), _as_messages(completion, "assistant")
-        rollout = record_rollout(
-            "completion",
-            sample_index=prompt_hash(prompt),
-            step=step,
-            rollout_n=number,
-            validate=not training,
-            group_id=f"{step}/{batch_number}/{group}",
-            prompt=asked,
-            start_ns=began_ns,
-            batch_timed=True,
-        )
-        length = len(given["completion_ids_list"][row])
+    """Each run of ones in `mask` is what the model wrote in one turn."""
+    turns = [run.span() for run in re.finditer(b"\x01+", bytes(map(bool, mask)))]
+    replies = [at for at, message in enumerate(answer) if message.get("role") == "assistant"]
+    # A `rollout_func` gives one text for all its turns, and not their times.
+    has_messages, has_times = len(replies) == len(turns), len(batch.rounds) >= len(turns)
+    last_ids = getattr(trainer, "eos_token_ids", None) or [getattr(trainer, "eos_token_id", None)]
+    is_cut = len(ids) >= (trainer.max_completion_length or math.inf) and ids[-1] not in last_ids
+    for number, (begin, end) in enumerate(turns):
+        began_ns, ended_ns = batch.rounds[number] if has_times else (time.time_ns(),) * 2
         rollout.add_turn(
-            asked,
-            {"messages": answer},
-            input_tokens=prompt_lengths[row],
-            output_tokens=length,
-            hit_length_limit=length >= (trainer.max_completion_length or math.inf),
+            asked + answer[: replies[number]] if has_messages else [],
+            {"messages": [answer[replies[number]]]} if has_messages else {"token_ids": ids[begin:end]},
+            input_tokens=len(prompt_ids) + begin,
+            output_tokens=end - begin,
+            hit_length_limit=is_cut and number == len(turns) - 1,
             start_ns=began_ns,
-            end_ns=generated_ns,
+            end_ns=ended_ns,
         )
-        # TRL writes NaN where a reward function returned None.
-        scores = zip(trainer.reward_func_names, rewards[first_row + row], weights, strict=True)
-        scored = [(name, value, weight) for name, value, weight in scores if not math.isnan(value)]
-        total = sum(value * weight for _, value, weight in scored) if scored else None
-        rollout.set_reward(total, {name: value for name, value, _ in scored}, advantage=advantages[row])
+    if has_messages:
         rollout.set_output({"messages": asked + answer})
-        rollout.end(end_ns=ended_ns)
+    else:
+        rollout.set_tokens(prompt_ids, ids, mask, getattr(trainer, "_tokenizer", trainer.processing_class))
+
+
+def _calculate_rewards(self: Any, *args: Any, **kwargs: Any) -> Steps:
+    if not (batch := _batches.get(self)):
+        return
+    own = (yield)[batch.first_row : batch.first_row + len(batch.rollouts)]
+    # As TRL makes the `reward` that it logs, in its precision.
+    totals = (own * self.reward_weights.to(own.device)).nansum(1).tolist()
+    logged = getattr(self, "_pending_extra_logs", {})
+    columns = {name: values for name, values in logged.items() if len(values) == len(batch.rollouts)}
+    for at, (rollout, values) in enumerate(zip(batch.rollouts, own.tolist(), strict=True)):
+        parts = scored_parts(self.reward_func_names, values)
+        rollout.set_reward(totals[at] if parts else None, parts)
+        rollout.set_fields(small_fields({name: column[at] for name, column in columns.items()}))
+
+
+def _hooks(module: str, trainer: str, traces: str) -> list[Hook]:
+    watched = {
+        "_generate_and_score_completions": (_generate_and_score, "self inputs"),
+        "_generate": (_generate, "self prompts"),
+        "_calculate_rewards": (_calculate_rewards, "self inputs prompts completions"),
+    }
+    return [
+        Hook(module, f"{trainer}.{name}", around(observe), traces, parameters, only_with=module)
+        for name, (observe, parameters) in watched.items()
+    ]
 
 
 HOOKS = [
-    Hook(
-        TRAINER_MODULE,
-        "GRPOTrainer._calculate_rewards",
-        around(_calculate_rewards),
-        "rollouts",
-        "self inputs prompts completions completion_ids_list",
-    ),
-    Hook(
-        TRAINER_MODULE,
-        "GRPOTrainer._generate_and_score_completions",
-        around(_generate_and_score),
-        "rollouts",
-        "self inputs",
-    ),
+    *_hooks(_GRPO, "GRPOTrainer", "GRPO's rollouts"),
+    *_hooks(_RLOO, "RLOOTrainer", "RLOO's rollouts"),
+    Hook(_GRPO, "GRPOTrainer._tool_call_loop", around(_call_tools), "tool calls", "self prompts"),
 ]

@@ -1,16 +1,20 @@
 """Steps, phases and metrics, from the main process alone: the other ranks would only repeat them."""
 
+import contextvars
 from typing import Any
 
 from otel_rollout._base.backends import MLFLOW_EXPERIMENT_ID
 from otel_rollout._base.guard import guarded
 from otel_rollout._hooks.observers import Steps
 from otel_rollout._runtime import lifecycle
+from otel_rollout._runtime.scope import leave
 from otel_rollout._tracing.spans import OpenSpan, start_span
 from otel_rollout._tracing.steps import record_metrics, start_step
-from otel_rollout.integrations import Hook, after, around, before
+from otel_rollout.integrations import Hook, around, before
 
-TRAINER_MODULE = "trl.trainer.grpo_trainer"
+_TRAINERS = ("GRPOTrainer", "RLOOTrainer", "AsyncGRPOTrainer")
+# With several evaluation sets, "eval_" and the set's name.
+evaluation_name = contextvars.ContextVar("TRL evaluation", default="eval")
 
 
 class _StepSpans:
@@ -51,8 +55,14 @@ def _end_step(error: BaseException | None) -> None:
     step.__exit__(None, error, None)
 
 
-def _on_trainer(result: None, trainer: Any, *args: Any, **kwargs: Any) -> None:
-    if session := lifecycle.session():
+def _is_ours(trainer: Any) -> bool:
+    return any(each.__name__ in _TRAINERS and each.__module__.startswith("trl.") for each in type(trainer).__mro__)
+
+
+def _adopt(trainer: Any) -> None:
+    """Not in the trainer's constructor, whose warnings name their caller, and which ms-swift deletes."""
+    session = lifecycle.session()
+    if session and not any(type(each).__name__ == "RolloutTracing" for each in trainer.callback_handler.callbacks):
         session.suggest_names(getattr(trainer.args, "project", None), trainer.args.run_name)
         if "mlflow" in (trainer.args.report_to or ()):
             # Only rank 0 will have the run open. Unless the user chose an experiment, it is in MLflow's default one.
@@ -60,13 +70,27 @@ def _on_trainer(result: None, trainer: Any, *args: Any, **kwargs: Any) -> None:
         trainer.add_callback(_callback())
 
 
-def _train(*args: Any, **kwargs: Any) -> Steps:
+def _train(trainer: Any, *args: Any, **kwargs: Any) -> Steps:
+    if not _is_ours(trainer):
+        return
+    _adopt(trainer)
     try:
         yield
     except BaseException as error:
         _end_step(error)  # no callback is told of a failure
         raise
     _end_step(None)
+
+
+def _evaluate(trainer: Any, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval") -> Steps:
+    if not _is_ours(trainer):
+        return
+    _adopt(trainer)
+    token = evaluation_name.set(metric_key_prefix)
+    try:
+        yield
+    finally:
+        leave(token)
 
 
 def _on_enter(profiler: Any) -> None:
@@ -80,8 +104,14 @@ def _on_exit(profiler: Any, kind: Any, error: Any, traceback: Any) -> None:
 
 
 HOOKS = [
-    Hook(TRAINER_MODULE, "GRPOTrainer.__init__", after(_on_trainer), "steps and metrics"),
-    Hook("transformers.trainer", "Trainer.train", around(_train), "the outcome of a step that fails"),
+    Hook("transformers.trainer", "Trainer.train", around(_train), "steps and metrics"),
+    Hook(
+        "transformers.trainer",
+        "Trainer.evaluate",
+        around(_evaluate),
+        "the names of evaluation sets",
+        "self eval_dataset ignore_keys metric_key_prefix",
+    ),
     Hook("trl.extras.profiling", "ProfilingContext.__enter__", before(_on_enter), "phases"),
     Hook(
         "trl.extras.profiling", "ProfilingContext.__exit__", before(_on_exit), "phases", "self exc_type exc_val exc_tb"

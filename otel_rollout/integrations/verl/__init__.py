@@ -1,8 +1,10 @@
-"""verl: a trace for each rollout and each step, on both trainers."""
+"""verl: a trace for each rollout and each step, on its synchronous and asynchronous trainers."""
 
 from otel_rollout.integrations import Integration
-from otel_rollout.integrations.verl import late_values, rollouts, steps, tools, trace_module
+from otel_rollout.integrations.verl import asynchronous, late_values, rollouts, steps, tools, trace_module
 
 INTEGRATION = Integration(
-    "verl", ("0.9.1", "0.9.1"), [*trace_module.HOOKS, *rollouts.HOOKS, *tools.HOOKS, *steps.HOOKS, *late_values.HOOKS]
+    "verl",
+    ("0.7.1", "0.9.1"),
+    [hook for part in (trace_module, rollouts, tools, steps, late_values, asynchronous) for hook in part.HOOKS],
 )

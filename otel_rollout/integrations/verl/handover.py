@@ -45,6 +45,8 @@ class Chunk:
 
     name: str
     numbers: list[int]
+    # True if the trainer will use these rows in the step after the one that they name.
+    ahead: bool = False
     # verl's description of each row, by which a rollout finds its position.
     trajectories: list[Any] = field(default_factory=list)
     marks: dict[int, tuple[str, float | None]] = field(default_factory=dict)
@@ -56,11 +58,11 @@ _queued_marks: dict[str, tuple[str, float | None]] = {}
 current_chunk: contextvars.ContextVar[Chunk | None] = contextvars.ContextVar("verl chunk", default=None)
 
 
-def expect_chunk(ticket: str, name: str, numbers: list[int]) -> None:
+def expect_chunk(ticket: str, name: str, numbers: list[int], ahead: bool = False) -> None:
     twins = [chunk for chunk in _chunks.values() if chunk.name == name and not chunk.claimed]
     for twin in twins:  # two calls at once with the same rows cannot be told apart, so neither is marked
         twin.name = ""
-    _remember(_chunks, ticket, Chunk("" if twins else name, numbers), _REMEMBERED_CHUNKS)
+    _remember(_chunks, ticket, Chunk("" if twins else name, numbers, ahead), _REMEMBERED_CHUNKS)
 
 
 def claim_chunk(name: str) -> Chunk | None:
@@ -77,6 +79,11 @@ def give_chunk_marks(ticket: str) -> dict[int, tuple[str, float | None]]:
 def mark_queued(key: str, mark: Mark) -> None:
     """v1 gives each row a new key, also one that it replays from a cache."""
     _remember(_queued_marks, key, (*mark,), _REMEMBERED_ROWS)
+
+
+def is_streaming(worker: Any) -> bool:
+    """Under the fully async trainer, a chunk is one group, and nobody knows yet which step will use it."""
+    return "async_training" in getattr(worker, "config", ())
 
 
 def give_queued_marks(keys: list[str], forget: bool) -> dict[str, tuple[str, float | None]]:
@@ -125,7 +132,7 @@ async def _ask(workers: Sequence[Any], function: str, arguments: Sequence[tuple[
 class Dispatch:
     """One call of v0's manager."""
 
-    def __init__(self, workers: Sequence[Any], ticket: str, chunks: Sequence[tuple[str, list[int]]]) -> None:
+    def __init__(self, workers: Sequence[Any], ticket: str, chunks: Sequence[tuple[str, list[int], bool]]) -> None:
         self._workers = workers
         self._tickets = [(f"{ticket}/{place}",) for place in range(len(workers))]
         self._chunks = chunks
@@ -142,12 +149,12 @@ class Dispatch:
         answers = await _ask(self._workers, "give_chunk_marks", self._tickets, _TIMEOUT_S)
         marks = [
             (answer or {}).get(row)
-            for answer, (_, numbers) in zip(answers, self._chunks, strict=True)
+            for answer, (_, numbers, _) in zip(answers, self._chunks, strict=True)
             for row in range(len(numbers))
         ]
-        _forget_unused_rows()
+        forget_unused_rows()
         if len(marks) == len(output):
-            _anchor(output, [mark and Mark(*mark) for mark in marks])
+            anchor(output, [mark and Mark(*mark) for mark in marks])
 
 
 def _anchor_columns(batch: Any) -> list[Any]:
@@ -155,7 +162,7 @@ def _anchor_columns(batch: Any) -> list[Any]:
     return [column for column in columns if column is not None and column.dtype == object and column.ndim == 1]
 
 
-def _anchor(batch: Any, marks: Sequence[Mark | None]) -> None:
+def anchor(batch: Any, marks: Sequence[Mark | None]) -> None:
     for column in _anchor_columns(batch):
         for row, mark in enumerate(marks):
             # A group's rows share one prompt, so each gets an equal copy of its own.
@@ -164,7 +171,7 @@ def _anchor(batch: Any, marks: Sequence[Mark | None]) -> None:
                 _remember(_rows, id(own), (column[row], mark), 2 * _REMEMBERED_ROWS)
 
 
-def _forget_unused_rows() -> None:
+def forget_unused_rows() -> None:
     """A list cannot be referred to weakly, and a prompt may hold images."""
     entries = {0: ([], None), **_rows}
     counts = {key: sys.getrefcount(entry[0]) for key, entry in entries.items()}
@@ -185,10 +192,10 @@ def marks_of(batch: Any, forget: bool) -> list[Mark | None]:
     return [found.get(row) for row in range(len(batch))]
 
 
-def queued_marks(keys: Sequence[str], forget: bool) -> list[Mark | None]:
+def queued_marks(keys: Sequence[str], forget: bool, workers: Sequence[Any] = ()) -> list[Mark | None]:
     import ray
 
-    workers = [worker for manager in queue_managers for worker in manager.agent_loop_workers]
+    workers = workers or [worker for manager in queue_managers for worker in manager.agent_loop_workers]
     futures = [future for worker in workers if (future := _call(worker, "give_queued_marks", list(keys), forget))]
     found: dict[str, Any] = {}
     for future in ray.wait(futures, num_returns=len(futures), timeout=_TIMEOUT_S)[0] if futures else ():

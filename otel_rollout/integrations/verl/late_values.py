@@ -1,13 +1,14 @@
 """Advantages, and rewards that the trainer computes, put back on their rollouts."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
-from otel_rollout._tracing.annotations import annotate
 from otel_rollout.integrations import Hook, after
 from otel_rollout.integrations.verl.handover import Mark, marks_of, queued_marks
-from otel_rollout.integrations.verl.rollouts import numeric_parts
+from otel_rollout.integrations.verl.rollouts import V1, reward_parts
+from otel_rollout.integrations.verl.steps import trainer
+from otel_rollout.integrations._shared.late import differs, settle
+from otel_rollout.integrations._shared.rows import mean_advantages
 
 _REMEMBERED_REWARDS = 20_000
 # Several hooks may see one reward. Keyed by the hash of the ref.
@@ -15,9 +16,7 @@ _told_rewards: dict[int, float] = {}
 
 
 def _is_news(ref: str, reward: float, recorded: float | None) -> bool:
-    known = _told_rewards.get(hash(ref), recorded)
-    # The trainer holds the recorded reward as a 32-bit float.
-    if known is not None and (math.isclose(known, reward, rel_tol=1e-6) or (math.isnan(known) and math.isnan(reward))):
+    if not differs(reward, _told_rewards.get(hash(ref), recorded)):
         return False
     _told_rewards[hash(ref)] = reward
     if len(_told_rewards) > _REMEMBERED_REWARDS:
@@ -28,8 +27,9 @@ def _is_news(ref: str, reward: float, recorded: float | None) -> bool:
 def _annotate_rows(
     marks: Sequence[Mark | None],
     rewards: Sequence[float] | None,
-    advantages: Sequence[float] | None = None,
+    advantages: Sequence[float | None] | None = None,
     extra_info: dict[str, Any] | None = None,
+    step: int | None = None,
 ) -> None:
     done = set()
     for row, mark in enumerate(marks):
@@ -39,18 +39,16 @@ def _annotate_rows(
         done.add(ref)
         late: dict[str, Any] = {} if advantages is None else {"advantage": advantages[row]}
         if rewards is not None and _is_news(ref, rewards[row], recorded):
-            parts = numeric_parts({name: column[row] for name, column in (extra_info or {}).items()})
+            parts = reward_parts({name: column[row] for name, column in (extra_info or {}).items()})
             late |= {"reward": rewards[row], "parts": parts}
-        annotate(ref, **late)
+        settle(ref, step=step, **late)
 
 
-def _annotate_advantages(data: Any, marks: Sequence[Mark | None]) -> None:
+def _annotate_advantages(data: Any, marks: Sequence[Mark | None], step: int | None = None) -> None:
     batch = data.batch
-    mask = batch["response_mask"]
-    # The mean over the model's tokens. Under GRPO they all have the same advantage.
-    advantages = (batch["advantages"] * mask).sum(-1) / mask.sum(-1).clamp(min=1)
     scores = batch.get("token_level_scores", None)
-    _annotate_rows(marks, None if scores is None else scores.sum(-1).tolist(), advantages.tolist())
+    advantages = mean_advantages(batch["advantages"], batch["response_mask"])
+    _annotate_rows(marks, None if scores is None else scores.sum(-1).tolist(), advantages, step=step)
 
 
 def _after_advantage(data: Any, *args: Any, **kwargs: Any) -> None:
@@ -65,7 +63,8 @@ def _after_extract_reward(result: Any, batch: Any) -> None:
 
 def _after_v1_advantage(result: Any, data: Any, batch_keys: list[str], *args: Any, **kwargs: Any) -> None:
     if any(marks := queued_marks(batch_keys, forget=True)):
-        _annotate_advantages(result, marks)
+        # v1's asynchronous modes may train on a rollout some steps after they asked for it.
+        _annotate_advantages(result, marks, getattr(trainer(), "global_steps", None))
 
 
 def _after_v1_reward(batch: Any, *args: Any, **kwargs: Any) -> None:
@@ -87,6 +86,7 @@ HOOKS = [
         after(_after_v1_advantage),
         "advantages on v1",
         "data batch_keys",
+        only_with=V1,
     ),
     Hook(
         "verl.trainer.ppo.v1.trainer_base",
@@ -94,5 +94,6 @@ HOOKS = [
         after(_after_v1_reward),
         "late rewards on v1",
         "self batch",
+        only_with=V1,
     ),
 ]

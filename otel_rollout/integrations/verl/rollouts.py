@@ -4,8 +4,10 @@ import collections
 import contextvars
 import hashlib
 import inspect
+import itertools
 import json
 import os
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from otel_rollout._base import keys
@@ -16,11 +18,19 @@ from otel_rollout._tracing.rollouts import OpenRollout, rollout_in, start_rollou
 from otel_rollout._tracing.spans import NOTHING, OpenSpan, start_span
 from otel_rollout._tracing.values import as_number, prompt_hash
 from otel_rollout.integrations import Hook, after, around, before
+from otel_rollout.integrations._shared.late import settle
+from otel_rollout.integrations._shared.rows import numeric_parts, small_fields
 from otel_rollout.integrations.verl import handover, steps
+from otel_rollout.integrations.verl.asynchronous import generating_ahead
+from otel_rollout._tracing.sample_limit import note_policy_version
 
+V1 = "verl.trainer.ppo.v1"
 _MODULE = "verl.experimental.agent_loop.agent_loop"
 # The running rollout's position in its worker's chunk, on v0.
 _position: contextvars.ContextVar[int | None] = contextvars.ContextVar("verl row", default=None)
+# The fully async trainer's version of the weights that the running rollout used last.
+_newest_version: contextvars.ContextVar[int | None] = contextvars.ContextVar("verl weights", default=None)
+_NESTED_COLUMNS = ("extra_info", "reward_model")
 
 
 def _sample_index(trajectory: dict[str, Any], row: dict[str, Any]) -> Any:
@@ -34,68 +44,89 @@ def _sample_index(trajectory: dict[str, Any], row: dict[str, Any]) -> Any:
     return trajectory["sample_index"] if prompt is None else prompt_hash(prompt)
 
 
-def _start(trajectory: dict[str, Any], row: dict[str, Any], number: Any) -> OpenRollout:
-    identity = {
-        keys.SAMPLE_INDEX: _sample_index(trajectory, row),
-        keys.STEP: trajectory["step"],
-        keys.ROLLOUT_N: row.get("session_id", trajectory["rollout_n"] if number is None else number),
-        keys.VALIDATE: trajectory["validate"],
-    }
-    messages = None if row.get("raw_prompt") is None else list(row["raw_prompt"])
-    # verl's `trace` flag is not asked: v1 always passes False, and the sample limit is applied by start_rollout.
-    rollout = start_rollout(
-        "agent_loop", identity, row.get("uid"), input={"messages": messages} if messages else NOTHING
-    )
-    if rollout.root.recorder and rollout.root.recorder.captures and messages:
-        # The root's input has the same images, and so has them stored.
-        recorded = rollout.root.recorder.encoder.encode_for_journal(messages, masks=False)
-        rollout.conversation.prompt_messages = json.loads(recorded.whole())
-    return rollout
+def _is_remax_baseline(worker: Any, sampling_params: Any, validate: Any) -> bool:
+    """ReMax adds one greedy rollout to each group, to compare the others with. It is not trained on."""
+    is_greedy = not validate and sampling_params.get("temperature") == 0 and worker.rollout_config.temperature != 0
+    return bool(is_greedy and worker.config.get("algorithm", {}).get("adv_estimator") == "remax")
+
+
+def _fields(row: dict[str, Any]) -> dict[str, Any]:
+    extra_info, reward_model = (row[name] if isinstance(row.get(name), Mapping) else {} for name in _NESTED_COLUMNS)
+    named = {"data_source": row.get("data_source"), "ground_truth": reward_model.get("ground_truth")}
+    return small_fields(named) | small_fields(extra_info)
 
 
 def _run_agent_loop(self: Any, sampling_params: Any, trajectory: Any, *args: Any, **row: Any) -> Steps:
-    number = None
+    name, number, step = "agent_loop", trajectory["rollout_n"], trajectory["step"]
     if chunk := handover.current_chunk.get():
         position = next((i for i, each in enumerate(chunk.trajectories) if each is trajectory), None)
         _position.set(position)  # each rollout is a task, with a context of its own
-        number = None if position is None else chunk.numbers[position]
-    rollout = _start(trajectory, row, number)
-    rollout.conversation.tokenizer = getattr(self, "tokenizer", None)
-    with rollout:
+        number = number if position is None else chunk.numbers[position]
+        step += chunk.ahead
+    identity = {
+        keys.SAMPLE_INDEX: _sample_index(trajectory, row),
+        # -1 is verl's word for no step. The fully async rollouter counts prompts, not steps.
+        keys.STEP: None if step == -1 or handover.is_streaming(self) else step,
+        keys.ROLLOUT_N: row.get("session_id", number),
+        keys.VALIDATE: trajectory["validate"],
+    }
+    if _is_remax_baseline(self, sampling_params, trajectory["validate"]):
+        name, identity = "remax_baseline", identity | {keys.ROLLOUT_N: 0, keys.VALIDATE: True}
+    messages = None if row.get("raw_prompt") is None else list(row["raw_prompt"])
+    input = {"messages": messages} if messages else NOTHING
+    # verl's `trace` flag is not asked: v1 always passes False, and the sample limit is applied by start_rollout.
+    with (rollout := start_rollout(name, identity, row.get("uid"), attributes=_fields(row), input=input)):
+        with guarded:
+            rollout.conversation.tokenizer = getattr(self, "tokenizer", None)
+            if messages:
+                rollout.set_prompt(messages)
         yield
+    if trajectory["validate"] and (version := _newest_version.get()) is not None:
+        settle(rollout.ref, step=version * self.config.async_training.trigger_parameter_sync_step)
 
 
-def numeric_parts(extra_info: Any) -> dict[str, float]:
-    """verl's reward functions also return text, such as the parsed answer. Only numbers are parts."""
-    items = extra_info.items() if hasattr(extra_info, "items") else ()
-    numbers = {name: None if isinstance(value, str) else as_number(value) for name, value in items}
-    return {name: number for name, number in numbers.items() if number is not None and name != "score"}
+def reward_parts(extra_info: Any) -> dict[str, float]:
+    return numeric_parts(extra_info, leave_out=["score"])
 
 
-def _record_output(rollout: OpenRollout, worker: Any, output: Any) -> None:
-    root, extra = rollout.root, output.extra_fields
-    at_limit = len(output.response_ids) >= worker.rollout_config.response_length
-    root.set({keys.HIT_LENGTH_LIMIT: at_limit or None})
-    for key, name in ((keys.POLICY_VERSION_MIN, "min_global_steps"), (keys.POLICY_VERSION_MAX, "max_global_steps")):
-        root.set({key: extra[name] if isinstance(extra.get(name), int) else None})
-    rollout.set_tokens(output.prompt_ids, output.response_ids, output.response_mask)
+def _record_outputs(rollout: OpenRollout, worker: Any, outputs: list[Any]) -> None:
+    oldest, newest = (
+        pick((version for each in outputs if isinstance(version := each.extra_fields.get(name), int)), default=None)
+        for pick, name in ((min, "min_global_steps"), (max, "max_global_steps"))
+    )
+    chunk = handover.current_chunk.get()
+    if oldest is not None and newest is not None:
+        if handover.is_streaming(worker):  # the trainer converts these to steps
+            note_policy_version(newest)
+            _newest_version.set(newest)
+        else:
+            # The one-step-off trainer sends its weights under the number of the step that they have yet to take.
+            early = bool(chunk and chunk.ahead)
+            versions = {keys.POLICY_VERSION_MIN: oldest, keys.POLICY_VERSION_MAX: newest}
+            rollout.root.set({key: max(version - early, 0) for key, version in versions.items()})
+    at_limit = any(len(each.response_ids) >= worker.rollout_config.response_length for each in outputs)
+    rollout.root.set({keys.HIT_LENGTH_LIMIT: at_limit or None})
+    if len(outputs) == 1:  # several are several threads, which the turns show
+        rollout.set_tokens(outputs[0].prompt_ids, outputs[0].response_ids, outputs[0].response_mask)
 
 
-def _leave_mark(mark: handover.Mark, row: dict[str, Any], outputs: int) -> None:
+def _leave_mark(mark: handover.Mark, worker: Any, row: dict[str, Any], outputs: int) -> None:
     chunk, position = handover.current_chunk.get(), _position.get()
+    if position is not None and handover.is_streaming(worker) and "uid" in row:
+        handover.mark_queued(f"{row['uid']}_{position}", mark)
     if chunk and position is not None:
         chunk.marks[position] = (*mark,)
     elif "uid" in row and "session_id" in row:
         handover.mark_queued(f"{row['uid']}_{row['session_id']}_{outputs - 1}", mark)
 
 
-def _compute_score(self: Any, outputs: Any, kwargs: Any, *args: Any, **options: Any) -> Steps:
+def _compute_score(self: Any, given: Any, *args: Any, **options: Any) -> Steps:
     if (rollout := rollout_in(scope_in())) is None:
         return
-    row, span = kwargs or {}, OpenSpan()
+    outputs = given if isinstance(given, list) else [given]  # one until 0.7
+    row, span = (options["kwargs"] if "kwargs" in options else args[-1]) or {}, OpenSpan()
     with guarded:
-        if rollout.root.recorder:
-            _record_output(rollout, self, outputs[-1])
+        _record_outputs(rollout, self, outputs)
     if outputs[-1].reward_score is None and self.reward_loop_worker_handles is not None:
         shown = {name: row[name] for name in ("data_source", "reward_model") if name in row}
         span = start_span("compute_score", "reward", input=shown)
@@ -104,9 +135,9 @@ def _compute_score(self: Any, outputs: Any, kwargs: Any, *args: Any, **options: 
         with guarded:
             reward, extra_info = outputs[-1].reward_score, outputs[-1].extra_fields.get("reward_extra_info")
             span.set_output({"reward_score": reward, "reward_extra_info": extra_info})
-            rollout.set_reward(reward, numeric_parts(extra_info))
+            rollout.set_reward(reward, reward_parts(extra_info))
             if rollout.ref:
-                _leave_mark(handover.Mark(rollout.ref, as_number(reward)), row, len(outputs))
+                _leave_mark(handover.Mark(rollout.ref, as_number(reward)), self, row, len(outputs))
 
 
 def _groups(batch: Any) -> list[str]:
@@ -124,21 +155,25 @@ def _chunk_name(batch: Any, groups: list[str]) -> str:
     return hashlib.blake2b(json.dumps(described).encode(), digest_size=16).hexdigest()
 
 
+def _numbers(groups: list[str]) -> list[int]:
+    seen: dict[str, Iterator[int]] = collections.defaultdict(itertools.count)
+    return [0 if group == "None" else next(seen[group]) for group in groups]
+
+
 def _plan(workers: list[Any], prompts: Any) -> handover.Dispatch:
     import numpy
 
-    groups, numbers = _groups(prompts), []
-    seen: collections.Counter[str] = collections.Counter()
-    for group in groups:
-        numbers.append(0 if group == "None" else seen[group])
-        seen[group] += 1
+    groups = _groups(prompts)
+    numbers, ahead = _numbers(groups), generating_ahead.get()
     parts = numpy.array_split(numpy.arange(len(groups)), len(workers))
-    chunks = [(_chunk_name(prompts, [groups[i] for i in part]), [numbers[i] for i in part]) for part in parts]
+    chunks = [(_chunk_name(prompts, [groups[i] for i in part]), [numbers[i] for i in part], ahead) for part in parts]
     return handover.Dispatch(workers, os.urandom(8).hex(), chunks)
 
 
 def _generate_chunk(self: Any, batch: Any, *args: Any, **kwargs: Any) -> Steps:
-    token = handover.current_chunk.set(handover.claim_chunk(_chunk_name(batch, _groups(batch))))
+    groups = _groups(batch)
+    chunk = handover.claim_chunk(_chunk_name(batch, groups)) or handover.Chunk("", _numbers(groups))
+    token = handover.current_chunk.set(chunk)
     try:
         yield
     finally:
@@ -198,7 +233,7 @@ HOOKS = [
         "AgentLoopWorker._compute_score",
         around(_compute_score),
         "rewards and transcripts",
-        "self outputs kwargs",
+        "self outputs kwargs | self output * kwargs",
         "coroutine",
     ),
     Hook(_MODULE, "AgentLoopWorker.generate_sequences", around(_generate_chunk), _V0_ROWS, "self batch", "coroutine"),
@@ -210,5 +245,6 @@ HOOKS = [
         before(_on_queue_manager),
         "advantages and late rewards on v1",
         "self",
+        only_with=V1,
     ),
 ]

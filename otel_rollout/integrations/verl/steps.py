@@ -1,8 +1,8 @@
 """A trace for each training step, from verl's timers and its metric logger."""
 
-import sys
 import time
-from collections.abc import Generator
+import weakref
+from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +15,7 @@ from otel_rollout._tracing.spans import OpenSpan, start_span
 from otel_rollout._tracing.steps import record_metrics, start_step
 from otel_rollout._tracing.values import attribute_value
 from otel_rollout.integrations import Hook, before
+from otel_rollout.integrations._shared.steps import caller_with
 from otel_rollout.integrations.verl.trace_module import adopt_config
 
 
@@ -28,17 +29,17 @@ class _Step:
 
 # The step that this process timed last, until its metrics are logged: validation and logging come after its timer.
 _latest: _Step | None = None
+_trainer: Callable[[], Any] = lambda: None  # noqa: E731  (stands in for a weak reference)
 
 
-def _trainers_step() -> Any:
-    """The timer is told no step, but both trainers keep it in `self.global_steps`."""
-    frame: Any = sys._getframe()
-    for _ in range(10):
-        if (frame := frame.f_back) is None:
-            break
-        if frame.f_code.co_varnames[:1] == ("self",) and hasattr(owner := frame.f_locals.get("self"), "global_steps"):
-            return owner.global_steps
-    return None
+def trainer() -> Any:
+    """The trainer whose step this process timed last, if there is one."""
+    return _trainer()
+
+
+def step_of_version(fully_async_trainer: Any, version: int) -> int:
+    """The fully async trainer numbers its weights by how often it has sent them, which it does every few steps."""
+    return int(version * fully_async_trainer.trigger_parameter_sync_step)
 
 
 def learn_step(number: Any) -> None:
@@ -54,12 +55,14 @@ def learn_step(number: Any) -> None:
 
 
 def _start(name: str) -> tuple[OpenSpan, _Step | None]:
-    global _latest
+    global _latest, _trainer
     # The timers inside a rollout repeat its own spans; those of a thousand GPU workers would swamp the step's trace.
     if scope_in().rollout is not None:
         return OpenSpan(), None
     if name == "step":
-        number = _trainers_step()
+        if (owner := caller_with("global_steps")) is not None:
+            _trainer = weakref.ref(owner)
+        number = None if owner is None else owner.global_steps
         _latest = _Step(start_step(number), number)
         return _latest.span, _latest
     if _latest is None:
@@ -97,6 +100,8 @@ def _on_tracking(self: Any, project_name: Any = None, experiment_name: Any = Non
 def _on_log(self: Any, data: Any, step: Any = None, *args: Any, **kwargs: Any) -> None:
     global _latest
     latest = _latest
+    if step == getattr(trainer(), "current_param_version", -1):
+        step = step_of_version(trainer(), step)
     if latest and latest.end_ns:
         _latest = None
     if latest and latest.number in (None, step):

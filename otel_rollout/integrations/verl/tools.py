@@ -15,12 +15,15 @@ from otel_rollout._runtime.scope import leave
 from otel_rollout._tracing.spans import OpenSpan, start_span
 from otel_rollout._tracing.values import attribute_value
 from otel_rollout.integrations import Hook, around
+from otel_rollout.integrations._shared.calls import start_tool_call
 
 _ERROR_TEXTS = {
-    "Unknown function '": "UnknownTool",
-    "Invalid JSON in arguments for '": "InvalidArguments",
-    "Error executing tool '": "ToolError",
+    "Unknown function '{}'": "UnknownTool",
+    "Invalid JSON in arguments for '{}'": "InvalidArguments",
+    "Error executing tool '{}'": "ToolError",
+    "Error when executing tool: ": "ToolError",  # until 0.7
 }
+_LOGGED = ("Error executing tool", "Error when executing tool")
 _current_call: contextvars.ContextVar[OpenSpan | None] = contextvars.ContextVar("verl tool call", default=None)
 
 
@@ -29,7 +32,7 @@ class _CatchInFlight(logging.Filter):
 
     def filter(self, record: logging.LogRecord) -> bool:
         span, error = _current_call.get(), sys.exc_info()[1]
-        if span and error is not None and str(record.msg).startswith("Error executing tool"):
+        if span and error is not None and str(record.msg).startswith(_LOGGED):
             span.record_error(error)
         return True
 
@@ -41,11 +44,7 @@ def _trace_call(self: Any, tool_call: Any, *args: Any, **kwargs: Any) -> Steps:
     arguments = tool_call.arguments
     with ignoring(ValueError, TypeError, RecursionError):
         arguments = json.loads(arguments)
-    name = str(attribute_value(tool_call.name))[:200]
-    input = arguments if isinstance(arguments, dict) else {"arguments": arguments}
-    with start_span(
-        name, "tool", input=input, attributes={keys.OPERATION: "execute_tool", keys.TOOL_NAME: name}
-    ) as span:
+    with start_tool_call(tool_call.name, arguments) as span:
         token = _current_call.set(span)
         try:
             result = yield
@@ -55,7 +54,7 @@ def _trace_call(self: Any, tool_call: Any, *args: Any, **kwargs: Any) -> Steps:
             response, tool_reward, metrics = result
             span.set_output({"response": response, "tool_reward": tool_reward, "metrics": metrics})
             for opening, error_type in _ERROR_TEXTS.items():
-                if (response.text or "").startswith(f"{opening}{tool_call.name}'"):
+                if (response.text or "").startswith(opening.format(tool_call.name)):
                     span.fail(error_type, response.text)
 
 

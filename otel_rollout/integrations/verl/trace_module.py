@@ -13,16 +13,17 @@ from otel_rollout._tracing.rollouts import OpenRollout, rollout_trace_attr
 from otel_rollout._tracing.sample_limit import limit_samples
 from otel_rollout._tracing.verl_config import verl_default_addresses
 from otel_rollout.integrations import Hook, after
+from otel_rollout.integrations._shared.steps import suggest_names
 
 _MODULE = "verl.utils.rollout_trace"
+_MODEL_CALLS = ("LLMServerClient.generate", "AsyncLLMServerManager.generate")  # the second until 0.7
 _SERVED_BACKENDS = ("mlflow", "weave")
 
 
 def adopt_config(project_name: Any, experiment_name: Any, backend: Any) -> None:
-    if session := lifecycle.session():
-        session.suggest_names(project_name, experiment_name)
-        if backend in _SERVED_BACKENDS:
-            session.add_exporters([backend], verl_default_addresses())
+    suggest_names(project_name, experiment_name)
+    if backend in _SERVED_BACKENDS and (session := lifecycle.session()):
+        session.add_exporters([backend], verl_default_addresses())
 
 
 def _on_loggers_open(result: None, tracking: Any, *args: Any, **kwargs: Any) -> None:
@@ -54,7 +55,7 @@ def _trace_op(original: Any) -> Any:
             if func.__module__.startswith("verl.") and func.__name__ == "extract_tool_calls":
                 return decorated
             # Subclasses call this one, so only it counts as a turn.
-            kind = "llm" if func.__qualname__ == "LLMServerClient.generate" else "op"
+            kind = "llm" if func.__qualname__ in _MODEL_CALLS else "op"
             return traced(_when_verl_traces(func, decorated), Op(func, None, kind, ["tools", "agent_data"]))
         return decorated
 

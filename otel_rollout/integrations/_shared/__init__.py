@@ -1,0 +1,1 @@
+"""What the integrations of several RL frameworks have in common."""

@@ -1,0 +1,110 @@
+"""In the trainer's actor: steps, phases and metrics, and each rollout's step, final reward and advantage."""
+
+from typing import Any
+
+from otel_rollout._base import keys
+from otel_rollout._hooks.observers import Steps
+from otel_rollout._runtime.scope import inside, scope_in
+from otel_rollout._tracing.spans import start_span
+from otel_rollout.integrations import Hook, after, around, before
+from otel_rollout.integrations._shared.late import differs, settle
+from otel_rollout.integrations._shared.rows import mean_advantages
+from otel_rollout.integrations._shared.steps import StepTraces, caller_with, callers_number, stamping, suggest_names
+from otel_rollout.integrations.openrlhf.rollouts import REF_KEY
+
+_steps = StepTraces()
+
+
+def _phase(name: str) -> Steps:
+    try:
+        with _steps.phase(name):
+            return (yield)
+    except BaseException as error:
+        _steps.end(error)
+        raise
+    finally:
+        _steps.note_activity()
+
+
+def _generate_samples(self: Any, **options: Any) -> Steps:
+    done = callers_number("global_step")
+    if done is None or caller_with("rollout_slots"):  # the asynchronous generator cannot know which step will use them
+        with inside(stamping({})):
+            yield
+        return
+    # OpenRLHF logs a step under the number that follows `global_step`.
+    if not (_steps.span.recorder and _steps.number == done + 1):
+        _steps.begin(done + 1)
+    yield from _phase("generation")
+
+
+def _generate_eval_samples(self: Any, **options: Any) -> Steps:
+    with start_span("eval", "phase", inherited={keys.STEP: callers_number("global_step")}, context=_steps.span.context):
+        with inside(stamping({keys.VALIDATE: True})):
+            yield
+
+
+def _to_experience(self: Any, response: Any, **options: Any) -> Steps:
+    # An attribute, so that it also goes through the asynchronous trainer's queue.
+    if mark := response.pop(REF_KEY, None):
+        setattr((yield), REF_KEY, mark)
+
+
+def _train_step(self: Any, rollout_samples: Any, global_step: int) -> Steps:
+    if not (_steps.span.recorder and _steps.number == global_step + 1):
+        _steps.begin(global_step + 1)
+    with inside(_steps.span.context):
+        yield
+
+
+def _make_experience(self: Any, rollout_samples: Any) -> Steps:
+    marks = [vars(sample).pop(REF_KEY, None) for sample in rollout_samples]
+    experiences: Any = yield from _phase("make_experience")  # type: ignore[func-returns-value]
+    step = scope_in().attributes.get(keys.STEP)
+    for batch in experiences:
+        advantages = mean_advantages(batch.advantages, batch.action_mask)
+        # The rewards now include the reward model's and the length penalties.
+        for row, reward, advantage in zip(batch.index, batch.rewards.tolist(), advantages, strict=True):
+            ref, recorded = marks[row] or (None, None)
+            settle(ref, step=step, reward=reward if differs(reward, recorded) else None, advantage=advantage)
+
+
+def _on_logs(self: Any, global_step: int, logs_dict: Any = None, *args: Any, **kwargs: Any) -> None:
+    _steps.end()
+    _steps.log(logs_dict or {}, global_step)
+
+
+def _after_eval_metrics(metrics: Any, *args: Any, **kwargs: Any) -> None:
+    _steps.log(metrics, callers_number("global_step"))
+
+
+def _on_trainer(self: Any, strategy: Any, *args: Any, **kwargs: Any) -> None:
+    wandb = getattr(strategy.args.logger, "wandb", None)
+    if getattr(wandb, "key", None):  # otherwise these are only defaults
+        suggest_names(getattr(wandb, "project", None), getattr(wandb, "run_name", None))
+
+
+def _timed(name: str) -> Any:
+    return around(lambda *args, **kwargs: _phase(name))
+
+
+_SAMPLES, _TRAINER = "openrlhf.trainer.ppo_utils.samples_generator", "openrlhf.trainer.ppo_trainer"
+_LATE = "advantages and late rewards"
+HOOKS = [
+    Hook(_SAMPLES, "SamplesGenerator.generate_samples", around(_generate_samples), "steps", "self"),
+    Hook(_SAMPLES, "SamplesGenerator.generate_eval_samples", around(_generate_eval_samples), "evaluation", "self"),
+    Hook(_SAMPLES, "SamplesGenerator._process_response_into_experience", around(_to_experience), _LATE, "self response"),
+    Hook(
+        "openrlhf.trainer.ppo_utils.experience_maker",
+        "RemoteExperienceMaker.make_experience_batch",
+        around(_make_experience),
+        _LATE,
+        "self rollout_samples",
+    ),
+    Hook(_TRAINER, "BasePPOTrainer.__init__", before(_on_trainer), "the project's name", "self strategy"),
+    Hook(_TRAINER, "BasePPOTrainer.train_step", around(_train_step), "steps", "self rollout_samples global_step"),
+    Hook(_TRAINER, "BasePPOTrainer.ppo_train", _timed("ppo_train"), "phases"),
+    Hook(_TRAINER, "BasePPOTrainer.broadcast_to_vllm", _timed("broadcast"), "phases"),
+    Hook(_TRAINER, "BasePPOTrainer.save_logs_and_checkpoints", before(_on_logs), "metrics", "self global_step logs_dict"),
+    Hook(_TRAINER, "compute_eval_metrics", after(_after_eval_metrics), "metrics"),
+]
