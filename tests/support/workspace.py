@@ -19,11 +19,11 @@ ROOT = Path(__file__).parents[2]
 PRELUDE = "import asyncio, os, signal, sys, time\nfrom otel_rollout import *\n"
 
 
-def eventually(condition, timeout_s=60):
+def eventually(condition, timeout_s=60, pause_s=0.05):
     deadline = time.monotonic() + timeout_s
     while not (result := condition()):
         assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.05)
+        time.sleep(pause_s)
     return result
 
 

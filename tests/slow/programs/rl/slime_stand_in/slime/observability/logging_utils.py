@@ -1,0 +1,2 @@
+def log(args, metrics, step_key):
+    print(metrics)

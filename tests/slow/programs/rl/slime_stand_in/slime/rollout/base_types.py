@@ -1,0 +1,2 @@
+def call_rollout_fn(fn, *args, evaluation, **kwargs):
+    return fn(*args, evaluation=evaluation, **kwargs)

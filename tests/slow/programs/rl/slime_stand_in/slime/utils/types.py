@@ -1,0 +1,16 @@
+import enum
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Sample:
+    Status = enum.Enum("Status", "PENDING COMPLETED TRUNCATED ABORTED FAILED")
+
+    prompt: str
+    label: str
+    group_index: int | None = None
+    index: int | None = None
+    response: str = ""
+    reward: float | dict | None = None
+    status: Status = Status.PENDING
+    metadata: dict = field(default_factory=dict)

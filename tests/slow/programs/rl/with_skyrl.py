@@ -1,0 +1,112 @@
+"""SkyRL's trainer, gym generator and evaluation. The inference client and the GPU workers are scripted."""
+
+import asyncio
+import sys
+import typing
+from unittest import mock
+
+import typing_extensions
+
+# SkyRL is written for Python 3.12, where pydantic takes the standard TypedDict.
+typing.TypedDict = typing_extensions.TypedDict
+
+import datasets  # noqa: E402
+import skyrl_gym  # noqa: E402
+import stock  # noqa: E402
+from skyrl.train.config import SkyRLTrainConfig  # noqa: E402
+from skyrl.train.dataset import PromptDataset  # noqa: E402
+from skyrl.train.generators import SkyRLGymGenerator  # noqa: E402
+from skyrl.train.trainer import RayPPOTrainer  # noqa: E402
+from skyrl.train.utils.tracking import Tracking  # noqa: E402
+from skyrl_gym.envs.base_text_env import BaseTextEnv  # noqa: E402
+from skyrl_gym.tools.core import ToolGroup, tool  # noqa: E402
+
+tokenizer = stock.tokenizer()
+
+
+class Warehouse(ToolGroup):
+    @tool
+    def count(self, item):
+        return stock.count(item)
+
+
+class StockEnv(BaseTextEnv):
+    def __init__(self, env_config, extras):
+        super().__init__()
+        self.item, self.reward = extras["item"], 0.0
+        self.init_tool_groups([Warehouse("warehouse")])
+
+    def step(self, action):
+        observations = []
+        if asks := action.startswith("COUNT "):
+            found = stock.count_or_error(action[6:], lambda item: self._execute_tool("warehouse", "count", [item]))
+            observations = [{"role": "user", "content": found}]
+        else:
+            self.reward = stock.score(self.item, action)
+        return {"observations": observations, "reward": self.reward, "done": not asks, "metadata": {}}
+
+    def get_metrics(self):
+        return {"right": float(self.reward == 1)}
+
+
+class Engine(mock.AsyncMock):
+    async def generate(self, batch, model=None):
+        texts = list(map(tokenizer.decode, batch["prompt_token_ids"]))
+        replies = [stock.reply(text) if "batched" not in sys.argv else answer_at_once(text) for text in texts]
+        ids = list(map(stock.ids_of, replies))
+        logprobs = [[-0.5] * len(each) for each in ids]
+        return {"responses": replies, "response_ids": ids, "stop_reasons": ["stop"] * len(ids), "response_logprobs": logprobs}
+
+
+def answer_at_once(text):
+    return stock.answer_from(stock.count_or_error(stock.item_to_ask_about(text)))
+
+
+class Generator(SkyRLGymGenerator):
+    async def generate(self, batch, *args, **kwargs):
+        output, about = await super().generate(batch, *args, **kwargs), batch["batch_metadata"]
+        for prompt, reward in zip(batch["prompts"], output["rewards"], strict=True):
+            if about.training_phase == "eval":
+                total = sum(reward) if isinstance(reward, list) else reward
+                stock.note(about.global_step, prompt[0]["content"], total, validate=True)
+        return output
+
+
+class Trainer(RayPPOTrainer):
+    def fwd_logprobs_values_reward(self, data):
+        data["values"] = None
+        self.rewards = data["rewards"].sum(-1)
+        return data
+
+    def _execute_training_step(self, model, data):
+        rows = zip(data["sequences"], self.rewards, data["advantages"], data["loss_mask"], strict=True)
+        for ids, reward, advantages, mask in rows:
+            stock.note(self.global_step, tokenizer.decode(ids), reward, advantages[mask > 0].mean())
+        return {"policy_loss": 0.25}
+
+
+def data_set(items):
+    rows = [{"prompt": stock.chat(item), "env_class": "stock", "item": item} for item in items]
+    datasets.Dataset.from_list(rows).to_parquet(path := f"{items[0]}.parquet")
+    return PromptDataset(path, tokenizer, 200, num_workers=1)
+
+
+if __name__ == "__main__":
+    skyrl_gym.register("stock", entry_point=StockEnv)
+    batched = "batched" in sys.argv
+    config = SkyRLTrainConfig.from_cli_overrides(
+        f"""
+        trainer.epochs=1 trainer.train_batch_size=2 trainer.policy_mini_batch_size=2 trainer.ckpt_interval=-1
+        trainer.eval_interval=2 trainer.eval_before_train=false trainer.dump_eval_results=false trainer.resume_mode=none
+        trainer.placement.colocate_all=false trainer.enable_ray_gpu_monitor=false data.dataloader.num_workers=0
+        generator.n_samples_per_prompt={stock.GROUP} generator.eval_n_samples_per_prompt={stock.GROUP}
+        generator.batched={batched} generator.max_turns={1 if batched else 2}
+        generator.inference_engine.enable_ray_prometheus_stats=false""".split()
+    )
+    engine = Engine()
+    generator = Generator(config.generator, config.environment.skyrl_gym, engine, tokenizer)
+    tracker, evaluation = Tracking("shop", "first", "console"), data_set(stock.EVALUATION)
+    trainer = Trainer(config, tracker, tokenizer, data_set(stock.TRAIN), engine, generator, eval_dataset=evaluation)
+    trainer.dispatch = mock.Mock(save_weights_for_sampler=mock.AsyncMock(), get_timing_metrics=dict)
+    trainer.dispatch.get_lcm_dp_size.return_value = 1
+    asyncio.run(trainer.train())

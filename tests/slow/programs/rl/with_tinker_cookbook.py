@@ -1,0 +1,108 @@
+"""tinker-cookbook's `main`, synchronous or with `async`. The hosted service is scripted."""
+
+import asyncio
+import contextlib
+import json
+import os
+import pathlib
+import sys
+from types import SimpleNamespace
+from unittest import mock
+
+import chz
+import stock
+import tinker
+from tinker_cookbook import renderers
+from tinker_cookbook.rl import train
+from tinker_cookbook.rl.types import EnvGroupBuilder, RLDataset, RLDatasetBuilder
+from tinker_cookbook.tool_use import build_agent_tool_env, simple_tool_result, tool
+
+
+@tool
+async def count(item: str):
+    """Count an item."""
+    return simple_tool_result(await asyncio.to_thread(stock.count, item))
+
+
+class Group(EnvGroupBuilder):
+    def __init__(self, item):
+        self.item = item
+
+    def logging_tags(self):
+        return [self.item]
+
+    async def make_envs(self):
+        renderer = renderers.get_renderer("qwen3_instruct", stock.tokenizer())
+        return [
+            build_agent_tool_env(renderer, [count], stock.chat(self.item), self.score, max_turns=3)
+            for _ in range(stock.GROUP)
+        ]
+
+    async def score(self, messages):
+        right = float(stock.score(self.item, renderers.get_text_content(messages[-1])) == 1)
+        return right, {"right": right}
+
+    async def compute_group_rewards(self, trajectories, envs):
+        answers = [each.transitions[-1].logs["assistant_content"] for each in trajectories]
+        return [(min(stock.score(self.item, answer), 0.0), {}) for answer in answers]
+
+
+class Items(RLDataset):
+    def __init__(self, items):
+        self.batches = [items[at : at + 2] for at in range(0, len(items), 2)]
+
+    def __len__(self):
+        return len(self.batches)
+
+    def get_batch(self, index):
+        return list(map(Group, self.batches[index]))
+
+
+@chz.chz
+class Data(RLDatasetBuilder):
+    async def __call__(self):
+        return Items(stock.TRAIN), Items(stock.EVALUATION)
+
+
+class Service:
+    advantages = []
+
+    async def create_lora_training_client(self, *args, **kwargs):
+        return self
+
+    save_weights_and_get_sampling_client = create_lora_training_client
+
+    async def save_state(self, name, **kwargs):
+        return SimpleNamespace(path=f"tinker://{name}")
+
+    save_weights_for_sampler = save_state
+
+    async def sample(self, prompt, **kwargs):
+        ids = stock.ids_of(stock.reply_with_tool_calls(stock.tokenizer().decode(prompt.to_ints())))
+        sequence = SimpleNamespace(tokens=ids, logprobs=[-0.5] * len(ids), stop_reason="stop", sequence_id=os.urandom(8).hex())
+        return SimpleNamespace(sequences=[sequence], prompt_cache_hit_tokens=0)
+
+    async def forward_backward(self, data, *args, **kwargs):
+        return SimpleNamespace(metrics={}, loss_fn_outputs=[{"logprobs": each.loss_fn_inputs["logprobs"]} for each in data])
+
+    async def optim_step(self, *args):
+        return SimpleNamespace(metrics={})
+
+
+def note_its_export(folder):
+    for path in folder.rglob("*rollout_summaries.jsonl"):
+        rows = list(map(json.loads, path.read_text().splitlines()))
+        for row in rows:
+            group = [each["total_reward"] for each in rows if each["tags"] == row["tags"]]
+            validate = row["split"] != "train"
+            advantage = None if validate else row["total_reward"] - sum(group) / len(group)
+            stock.note(row["iteration"], stock.question(row["tags"][0]), row["total_reward"], advantage, validate)
+
+
+if __name__ == "__main__":
+    tinker.ServiceClient = lambda **kwargs: contextlib.nullcontext(Service())
+    train.fetch_model_pricing = mock.Mock(return_value=None)
+    ahead = train.AsyncConfig(max_steps_off_policy=1, groups_per_batch=2) if "async" in sys.argv else None
+    options = {"learning_rate": 1e-5, "max_tokens": 100, "log_path": "logs", "eval_every": 2, "async_config": ahead}
+    asyncio.run(train.main(train.Config(model_name=stock.MODEL, recipe_name="shop", dataset_builder=Data(), **options)))
+    note_its_export(pathlib.Path("logs"))
