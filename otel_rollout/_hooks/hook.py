@@ -60,7 +60,10 @@ class Hook:
     only_with: str = ""
 
     def fits(self, function: Any) -> bool:
-        if not (inspect.isfunction(function) or inspect.ismethod(function)) or self.kind not in (None, kind_of(function)):
+        if not (inspect.isfunction(function) or inspect.ismethod(function)) or self.kind not in (
+            None,
+            kind_of(function),
+        ):
             return False
         found = inspect.signature(function).parameters.values()
         positional = [each.name for each in found if each.kind <= each.POSITIONAL_OR_KEYWORD]

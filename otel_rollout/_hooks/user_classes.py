@@ -27,7 +27,8 @@ def watch_method(owner: type, name: str, observe: Callable[..., Steps]) -> None:
     """Like a hook made with `around`, and safe to repeat. Anything but a plain method is left alone."""
     original = inspect.getattr_static(owner, name, None)
     # functools.wraps copies the mark to wrappers that others put around ours.
-    if inspect.isfunction(original) and not hasattr(original, _MARK):
-        if wrapper := around(functools.partial(_outermost, observe))(original):
-            setattr(functools.update_wrapper(wrapper, original), _MARK, True)
-            setattr(owner, name, wrapper)
+    if not inspect.isfunction(original) or hasattr(original, _MARK):
+        return
+    if wrapper := around(functools.partial(_outermost, observe))(original):
+        setattr(functools.update_wrapper(wrapper, original), _MARK, True)
+        setattr(owner, name, wrapper)

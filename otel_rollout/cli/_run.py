@@ -11,11 +11,11 @@ from pathlib import Path
 
 import click
 
-from otel_rollout._boot import CLIENTS
 from otel_rollout._base.guard import guarded
 from otel_rollout._base.launch import inherited_launch, new_launch
 from otel_rollout._base.log import printable
 from otel_rollout._base.settings import VARIABLES, as_variable, parse_names, parse_run_id, read_settings, sdk_disabled
+from otel_rollout._boot import CLIENTS
 from otel_rollout._delivery.destinations import problem_with
 from otel_rollout._delivery.spawn import ShipperStarter
 from otel_rollout._delivery.wait import Delivery

@@ -145,7 +145,9 @@ INTEGRATION = Integration(
         ),
         Hook(_ROLLOUT, "GenerateState.__init__", after(_after_state), "transcripts", "self"),
         Hook("slime.utils.http_utils", "post", around(_post), "turns", "url payload", "coroutine"),
-        Hook("slime.rollout.rm_hub", "async_rm", around(_score), "the time that rewards take", "args sample", "coroutine"),
+        Hook(
+            "slime.rollout.rm_hub", "async_rm", around(_score), "the time that rewards take", "args sample", "coroutine"
+        ),
         *(
             Hook(module, "log", before(_on_log), "metrics", "args metrics step_key", only_with=module)
             for module in ("slime.observability.logging_utils", "slime.utils.logging_utils")

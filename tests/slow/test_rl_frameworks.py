@@ -66,7 +66,15 @@ CASES = {
     "SkyRL batched": Case("skyrl batched", None, **SKYRL, turns=1),
     "tinker": Case("tinker_cookbook", **TOOL, phases={"sampling"}, **TINKER, **FIRST),
     "tinker async": Case("tinker_cookbook async", **TOOL, phases=set(), **TINKER),
-    "OpenRLHF": Case("openrlhf", "env.step", {"generation", "ppo_train"}, {"right"}, {"label"}, accounts_for_evaluation=False, **FIRST),
+    "OpenRLHF": Case(
+        "openrlhf",
+        "env.step",
+        {"generation", "ppo_train"},
+        {"right"},
+        {"label"},
+        accounts_for_evaluation=False,
+        **FIRST,
+    ),
     "AReaL": Case("areal", "episode", **AREAL, **FIRST),
     "AReaL async": Case("areal async", "episode", **AREAL),
     "verifiers": Case("verifiers", **VERIFIERS, **FIRST),
@@ -108,7 +116,9 @@ def test_our_record_is_the_frameworks_own_account(work, case):
 
     said = dict(work.sql("SELECT trace_id, string_agg(text, '\n' ORDER BY position) FROM messages GROUP BY 1"))
     used = "step IS NOT NULL AND name <> 'remax_baseline'"
-    rows = work.sql(f"SELECT trace_id, step, validate, reward, advantage, turns, sample_index FROM rollouts WHERE {used}")
+    rows = work.sql(
+        f"SELECT trace_id, step, validate, reward, advantage, turns, sample_index FROM rollouts WHERE {used}"
+    )
     ours = collections.Counter(
         (step, validate, stock.item_in(said[id]), reward, None if advantage is None else round(advantage, 4))
         for id, step, validate, reward, advantage, *_ in rows
@@ -120,15 +130,21 @@ def test_our_record_is_the_frameworks_own_account(work, case):
     samples = {(stock.item_in(said[id]), sample) for id, *_, sample in rows}
     assert len(samples) == len(dict(samples)) == len({sample for _, sample in samples})
     if case.evaluates:
-        assert work.sql(f"SELECT DISTINCT list_sort(list(rollout_n)) FROM rollouts WHERE {used} GROUP BY step, group_id") == [([0, 1, 2],)]
+        assert work.sql(
+            f"SELECT DISTINCT list_sort(list(rollout_n)) FROM rollouts WHERE {used} GROUP BY step, group_id"
+        ) == [([0, 1, 2],)]
         assert {reward for _, _, validate, reward, *_ in rows if validate} == {0, 1}
     assert work.sql("SELECT count(*) FROM rollouts WHERE staleness < 0") == [(0,)]
 
     assert {name for (name,) in work.sql("SELECT name FROM reward_parts")} == case.parts
-    assert all(case.fields <= json.loads(fields).keys() for (fields,) in work.sql(f"SELECT fields FROM rollouts WHERE {used}"))
+    assert all(
+        case.fields <= json.loads(fields).keys() for (fields,) in work.sql(f"SELECT fields FROM rollouts WHERE {used}")
+    )
     assert case.phases <= {name for (name,) in work.sql("SELECT name FROM spans WHERE kind = 'phase' AND step = 1")}
     if case.tool:
-        calls = work.sql(f"SELECT tool_name, outcome FROM spans SEMI JOIN (FROM rollouts WHERE {used}) USING (trace_id) WHERE kind = 'tool'")
+        calls = work.sql(
+            f"SELECT tool_name, outcome FROM spans SEMI JOIN (FROM rollouts WHERE {used}) USING (trace_id) WHERE kind = 'tool'"
+        )
         assert sorted(calls) == sorted((case.tool, "error" if reward == -1 else "ok") for _, _, _, reward, *_ in rows)
 
     if case.compared_with_untraced:

@@ -144,7 +144,24 @@ HOOKS = [
         Hook(_EXECUTOR, f"WorkflowExecutor.{name}", after(_after_batch), "the step that trains on a rollout", "self")
         for name in ("wait", "prepare_batch")
     ),
-    Hook("areal.infra.remote_inf_engine", "RemoteInfEngine.agenerate", around(_generate), "turns", "self req", "coroutine"),
-    Hook("areal.api.reward_api", "AsyncRewardWrapper.__call__", around(_reward), "the time that rewards take", "self", "coroutine"),
-    *(Hook(_TRACKER, name, before(_on_scalar), "reward parts") for name in ("DistributedStatsTracker.scalar", "scalar")),
+    Hook(
+        "areal.infra.remote_inf_engine",
+        "RemoteInfEngine.agenerate",
+        around(_generate),
+        "turns",
+        "self req",
+        "coroutine",
+    ),
+    Hook(
+        "areal.api.reward_api",
+        "AsyncRewardWrapper.__call__",
+        around(_reward),
+        "the time that rewards take",
+        "self",
+        "coroutine",
+    ),
+    *(
+        Hook(_TRACKER, name, before(_on_scalar), "reward parts")
+        for name in ("DistributedStatsTracker.scalar", "scalar")
+    ),
 ]

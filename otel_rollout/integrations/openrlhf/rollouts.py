@@ -31,7 +31,14 @@ def _group_of(prompt: Any, sampling_params: Any) -> tuple[str, int]:
 
 
 def _execute(
-    self: Any, prompt: Any, label: Any, sampling_params: Any, max_length: Any, hf_tokenizer: Any, llm_engine: Any, **_: Any
+    self: Any,
+    prompt: Any,
+    label: Any,
+    sampling_params: Any,
+    max_length: Any,
+    hf_tokenizer: Any,
+    llm_engine: Any,
+    **_: Any,
 ) -> Steps:
     if current_rollout():
         return
@@ -89,5 +96,10 @@ HOOKS = [
         )
         for way in ("func", "http")
     ),
-    Hook("openrlhf.trainer.ray.vllm_engine", "_load_agent_executor", after(_after_loading), "your own executor's rollouts"),
+    Hook(
+        "openrlhf.trainer.ray.vllm_engine",
+        "_load_agent_executor",
+        after(_after_loading),
+        "your own executor's rollouts",
+    ),
 ]

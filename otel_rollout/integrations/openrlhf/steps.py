@@ -1,5 +1,6 @@
 """In the trainer's actor: steps, phases and metrics, and each rollout's step, final reward and advantage."""
 
+from collections.abc import Generator
 from typing import Any
 
 from otel_rollout._base import keys
@@ -15,7 +16,7 @@ from otel_rollout.integrations.openrlhf.rollouts import REF_KEY
 _steps = StepTraces()
 
 
-def _phase(name: str) -> Steps:
+def _phase(name: str) -> Generator[None, Any, Any]:
     try:
         with _steps.phase(name):
             return (yield)
@@ -39,9 +40,12 @@ def _generate_samples(self: Any, **options: Any) -> Steps:
 
 
 def _generate_eval_samples(self: Any, **options: Any) -> Steps:
-    with start_span("eval", "phase", inherited={keys.STEP: callers_number("global_step")}, context=_steps.span.context):
-        with inside(stamping({keys.VALIDATE: True})):
-            yield
+    step = {keys.STEP: callers_number("global_step")}
+    with (
+        start_span("eval", "phase", inherited=step, context=_steps.span.context),
+        inside(stamping({keys.VALIDATE: True})),
+    ):
+        yield
 
 
 def _to_experience(self: Any, response: Any, **options: Any) -> Steps:
@@ -59,7 +63,7 @@ def _train_step(self: Any, rollout_samples: Any, global_step: int) -> Steps:
 
 def _make_experience(self: Any, rollout_samples: Any) -> Steps:
     marks = [vars(sample).pop(REF_KEY, None) for sample in rollout_samples]
-    experiences: Any = yield from _phase("make_experience")  # type: ignore[func-returns-value]
+    experiences = yield from _phase("make_experience")
     step = scope_in().attributes.get(keys.STEP)
     for batch in experiences:
         advantages = mean_advantages(batch.advantages, batch.action_mask)
@@ -93,7 +97,9 @@ _LATE = "advantages and late rewards"
 HOOKS = [
     Hook(_SAMPLES, "SamplesGenerator.generate_samples", around(_generate_samples), "steps", "self"),
     Hook(_SAMPLES, "SamplesGenerator.generate_eval_samples", around(_generate_eval_samples), "evaluation", "self"),
-    Hook(_SAMPLES, "SamplesGenerator._process_response_into_experience", around(_to_experience), _LATE, "self response"),
+    Hook(
+        _SAMPLES, "SamplesGenerator._process_response_into_experience", around(_to_experience), _LATE, "self response"
+    ),
     Hook(
         "openrlhf.trainer.ppo_utils.experience_maker",
         "RemoteExperienceMaker.make_experience_batch",
@@ -105,6 +111,8 @@ HOOKS = [
     Hook(_TRAINER, "BasePPOTrainer.train_step", around(_train_step), "steps", "self rollout_samples global_step"),
     Hook(_TRAINER, "BasePPOTrainer.ppo_train", _timed("ppo_train"), "phases"),
     Hook(_TRAINER, "BasePPOTrainer.broadcast_to_vllm", _timed("broadcast"), "phases"),
-    Hook(_TRAINER, "BasePPOTrainer.save_logs_and_checkpoints", before(_on_logs), "metrics", "self global_step logs_dict"),
+    Hook(
+        _TRAINER, "BasePPOTrainer.save_logs_and_checkpoints", before(_on_logs), "metrics", "self global_step logs_dict"
+    ),
     Hook(_TRAINER, "compute_eval_metrics", after(_after_eval_metrics), "metrics"),
 ]

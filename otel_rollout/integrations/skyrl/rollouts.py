@@ -78,7 +78,9 @@ def _agent_loop(self: Any, prompt: Any, env_class: Any, env_extras: Any, *args: 
     watch_method(type(self.inference_engine_client), "generate", _generate_turn)
     if request := _request.get():
         request.has_live_rollouts = True
-    with (rollout := _start(prompt, env_class, env_extras, options.get("trajectory_id"), options.get("training_phase"))):
+    with (
+        rollout := _start(prompt, env_class, env_extras, options.get("trajectory_id"), options.get("training_phase"))
+    ):
         rollout.conversation.tokenizer = self.tokenizer
         output = yield
         with guarded:
@@ -116,7 +118,9 @@ def _record_rows(generator: Any, batch: Any, output: Any, began_ns: int) -> None
     for number, row in enumerate(_last_rows(output)):
         named = (output.get("trajectory_ids") or missing)[row]
         at = places.get((named.instance_id, named.repetition_id), number) if named else number
-        about = ((batch.get(name) or missing)[at] for name in ("prompts", "env_classes", "env_extras", "trajectory_ids"))
+        about = (
+            (batch.get(name) or missing)[at] for name in ("prompts", "env_classes", "env_extras", "trajectory_ids")
+        )
         prompt, env_class, extras, who = about
         rollout = RecordedRollout(_start(prompt, env_class, extras, who, start_ns=began_ns))
         prompt_ids, ids, mask = (output[name][row] for name in ("prompt_token_ids", "response_ids", "loss_masks"))
@@ -194,7 +198,9 @@ HOOKS = [
         "coroutine",
     ),
     Hook("skyrl_gym.tools.core", "ToolGroup.execute_tool", around(_execute_tool), "tool calls", "self name"),
-    Hook(_TRAINER, "RayPPOTrainer.__init__", after(_after_trainer), "your own generator's rollouts", "self * generator"),
+    Hook(
+        _TRAINER, "RayPPOTrainer.__init__", after(_after_trainer), "your own generator's rollouts", "self * generator"
+    ),
     Hook(
         _TRAINER,
         "RayPPOTrainer.convert_to_training_input",

@@ -84,7 +84,7 @@ def _render(self: Any, messages: Any, *args: Any, **kwargs: Any) -> Steps:
 def _sample(self: Any, model_input: Any, *args: Any, **kwargs: Any) -> Steps:
     if (rollout := current_rollout()) is None:
         return
-    chunks = [getattr(chunk, "tokens", None) for chunk in model_input.chunks]
+    chunks: list[Any] = [getattr(chunk, "tokens", None) for chunk in model_input.chunks]
     ids = None if None in chunks else list(itertools.chain(*chunks))  # an image has no ids
     if (group := current_group.get()) and keys.SAMPLE_INDEX not in scope_in().attributes:
         # The cookbook has no sample id, and an environment shows its prompt only now.
@@ -165,7 +165,9 @@ HOOKS = [
     _hook("tool_use.tools:handle_tool_call", around(_handle_tool_call), "tool calls", "tools tool_call"),
     _hook("rl.train:run_single_evaluation", around(_run_evaluation), "evaluation", "evaluator config i_batch"),
     _hook(f"{_EVALUATOR}.eval_token_completer", around(_evaluate), "evaluation", "self"),
-    _hook(f"{_EVALUATOR}._collect_eval_metrics", before(_before_eval_metrics), "evaluation", "self results", "function"),
+    _hook(
+        f"{_EVALUATOR}._collect_eval_metrics", before(_before_eval_metrics), "evaluation", "self results", "function"
+    ),
     _hook(
         "rl.data_processing:assemble_training_data",
         before(_before_assembly),

@@ -82,7 +82,9 @@ def _train(trainer: Any, *args: Any, **kwargs: Any) -> Steps:
     _end_step(None)
 
 
-def _evaluate(trainer: Any, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval") -> Steps:
+def _evaluate(
+    trainer: Any, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval"
+) -> Steps:
     if not _is_ours(trainer):
         return
     _adopt(trainer)

@@ -3,10 +3,10 @@
 from typing import Any
 
 from otel_rollout._base import keys
+from otel_rollout._messages.values import parsed
 from otel_rollout._tracing.recorded_rollouts import RecordedRollout
 from otel_rollout._tracing.rollouts import OpenRollout
 from otel_rollout._tracing.spans import start_span
-from otel_rollout._messages.values import parsed
 from otel_rollout.integrations._shared.rows import numeric_parts
 
 _STAGES = {"boot": "op", "setup": "op", "finalize": "op", "scoring": "reward"}
@@ -45,7 +45,9 @@ def _add_tool_call(rollout: RecordedRollout, trace: Any, at: int, ended_at: dict
                 content = result.model_dump()["content"]
                 error = content if isinstance(content, str) and content.startswith(_TOOL_ERRORS) else None
                 times = {"start_ns": nanoseconds(ended_at.get(earlier, end)), "end_ns": nanoseconds(end)}
-                rollout.add_tool_call(call.name, parsed(call.arguments) or call.arguments, content, error=error, **times)
+                rollout.add_tool_call(
+                    call.name, parsed(call.arguments) or call.arguments, content, error=error, **times
+                )
                 return
 
 

@@ -86,7 +86,9 @@ def _episode(task: dict[str, Any]) -> Steps:
         rollout.end()
 
 
-def _run_remotely(self: Any, client: Any, model: Any, sampling: Any, task_data: Any, *args: Any, **kwargs: Any) -> Steps:
+def _run_remotely(
+    self: Any, client: Any, model: Any, sampling: Any, task_data: Any, *args: Any, **kwargs: Any
+) -> Steps:
     return _episode(task_data)
 
 
@@ -107,7 +109,11 @@ def _on_stamp(episode: Any) -> None:
     if episode.run is None:  # the group alone says too little, and the run comes next
         return
     work = getattr(episode.run, "work", None)
-    step, policy, validate = getattr(work, "step", None), getattr(work, "policy", None), (work or episode.run).type == "eval"
+    step, policy, validate = (
+        getattr(work, "step", None),
+        getattr(work, "policy", None),
+        (work or episode.run).type == "eval",
+    )
     for each in _episodes.get(episode) or ():
         group_id = episode.group.id if episode.group else f"{step}/{'val' if validate else 'train'}/{each.sample}"
         group_id += each.role and f"/{each.role}"
@@ -116,7 +122,9 @@ def _on_stamp(episode: Any) -> None:
             if len(_numbers) > _REMEMBERED_GROUPS:
                 del _numbers[next(iter(_numbers))]
         versions = (policy.start, policy.end) if policy else (None, None)
-        settle(each.ref, step=step, validate=validate, group_id=group_id, rollout_n=each.number, policy_versions=versions)
+        settle(
+            each.ref, step=step, validate=validate, group_id=group_id, rollout_n=each.number, policy_versions=versions
+        )
 
 
 def _on_advantages(node: Any) -> None:
@@ -152,7 +160,9 @@ HOOKS = [
         "self client model sampling task_data",
         "coroutine",
     ),
-    Hook("verifiers.v1.serve.server", "EnvServer._run", around(_serve), "an env server's rollouts", "self", "coroutine"),
+    Hook(
+        "verifiers.v1.serve.server", "EnvServer._run", around(_serve), "an env server's rollouts", "self", "coroutine"
+    ),
     Hook("verifiers.v1.env", "Env.run_episode", around(_run_here), "rollouts", "self task", "coroutine"),
     # Both inherit this method from pydantic, so its absence from their source says nothing.
     Hook("verifiers.v1.episode", "Episode.__setattr__", _when_set(("run", "group"), _on_stamp), None),

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from otel_rollout.integrations import Hook, after
+from otel_rollout.integrations._shared.late import differs, settle
+from otel_rollout.integrations._shared.rows import mean_advantages
 from otel_rollout.integrations.verl.handover import Mark, marks_of, queued_marks
 from otel_rollout.integrations.verl.rollouts import V1, reward_parts
 from otel_rollout.integrations.verl.steps import trainer
-from otel_rollout.integrations._shared.late import differs, settle
-from otel_rollout.integrations._shared.rows import mean_advantages
 
 _REMEMBERED_REWARDS = 20_000
 # Several hooks may see one reward. Keyed by the hash of the ref.

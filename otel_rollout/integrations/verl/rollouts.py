@@ -7,7 +7,7 @@ import inspect
 import itertools
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 from otel_rollout._base import keys
@@ -15,14 +15,14 @@ from otel_rollout._base.guard import guarded
 from otel_rollout._hooks.observers import Steps
 from otel_rollout._runtime.scope import leave, scope_in
 from otel_rollout._tracing.rollouts import OpenRollout, rollout_in, start_rollout
+from otel_rollout._tracing.sample_limit import note_policy_version
 from otel_rollout._tracing.spans import NOTHING, OpenSpan, start_span
-from otel_rollout._tracing.values import as_number, prompt_hash
+from otel_rollout._tracing.values import as_number, field_of, prompt_hash
 from otel_rollout.integrations import Hook, after, around, before
 from otel_rollout.integrations._shared.late import settle
 from otel_rollout.integrations._shared.rows import numeric_parts, small_fields
 from otel_rollout.integrations.verl import handover, steps
 from otel_rollout.integrations.verl.asynchronous import generating_ahead
-from otel_rollout._tracing.sample_limit import note_policy_version
 
 V1 = "verl.trainer.ppo.v1"
 _MODULE = "verl.experimental.agent_loop.agent_loop"
@@ -30,7 +30,6 @@ _MODULE = "verl.experimental.agent_loop.agent_loop"
 _position: contextvars.ContextVar[int | None] = contextvars.ContextVar("verl row", default=None)
 # The fully async trainer's version of the weights that the running rollout used last.
 _newest_version: contextvars.ContextVar[int | None] = contextvars.ContextVar("verl weights", default=None)
-_NESTED_COLUMNS = ("extra_info", "reward_model")
 
 
 def _sample_index(trajectory: dict[str, Any], row: dict[str, Any]) -> Any:
@@ -51,9 +50,8 @@ def _is_remax_baseline(worker: Any, sampling_params: Any, validate: Any) -> bool
 
 
 def _fields(row: dict[str, Any]) -> dict[str, Any]:
-    extra_info, reward_model = (row[name] if isinstance(row.get(name), Mapping) else {} for name in _NESTED_COLUMNS)
-    named = {"data_source": row.get("data_source"), "ground_truth": reward_model.get("ground_truth")}
-    return small_fields(named) | small_fields(extra_info)
+    named = {"data_source": row.get("data_source"), "ground_truth": field_of(row.get("reward_model"), "ground_truth")}
+    return small_fields(named) | small_fields(row.get("extra_info"))
 
 
 def _run_agent_loop(self: Any, sampling_params: Any, trajectory: Any, *args: Any, **row: Any) -> Steps:

@@ -7,13 +7,11 @@ import logging
 import sys
 from typing import Any
 
-from otel_rollout._base import keys
 from otel_rollout._base.guard import guarded
 from otel_rollout._base.interruptions import ignoring
 from otel_rollout._hooks.observers import Steps
 from otel_rollout._runtime.scope import leave
-from otel_rollout._tracing.spans import OpenSpan, start_span
-from otel_rollout._tracing.values import attribute_value
+from otel_rollout._tracing.spans import OpenSpan
 from otel_rollout.integrations import Hook, around
 from otel_rollout.integrations._shared.calls import start_tool_call
 

@@ -20,7 +20,9 @@ tokenizer = stock.tokenizer()
 
 def generate(request):
     ids = stock.ids_of(stock.reply(tokenizer.decode(request["input_ids"])))
-    return {"meta_info": {"output_token_logprobs": [[-0.5, each, None] for each in ids], "finish_reason": {"type": "stop"}}}
+    return {
+        "meta_info": {"output_token_logprobs": [[-0.5, each, None] for each in ids], "finish_reason": {"type": "stop"}}
+    }
 
 
 class Workflow(RolloutWorkflow):
@@ -57,7 +59,9 @@ def collect(step, groups, validate=False):
 
 
 if __name__ == "__main__":
-    config = InferenceEngineConfig(backend="sglang:d1", consumer_batch_size=2, max_concurrent_rollouts=4, max_head_offpolicyness=2)
+    config = InferenceEngineConfig(
+        backend="sglang:d1", consumer_batch_size=2, max_concurrent_rollouts=4, max_head_offpolicyness=2
+    )
     engine, workflow = RemoteSGLangEngine(config), Workflow()
     engine.initialize(addr=serve(generate))
     asked_for = [stock.TRAIN, []] if "async" in sys.argv else [stock.TRAIN[:2], stock.TRAIN[2:]]

@@ -10,16 +10,16 @@ import typing_extensions
 # SkyRL is written for Python 3.12, where pydantic takes the standard TypedDict.
 typing.TypedDict = typing_extensions.TypedDict
 
-import datasets  # noqa: E402
-import skyrl_gym  # noqa: E402
-import stock  # noqa: E402
-from skyrl.train.config import SkyRLTrainConfig  # noqa: E402
-from skyrl.train.dataset import PromptDataset  # noqa: E402
-from skyrl.train.generators import SkyRLGymGenerator  # noqa: E402
-from skyrl.train.trainer import RayPPOTrainer  # noqa: E402
-from skyrl.train.utils.tracking import Tracking  # noqa: E402
-from skyrl_gym.envs.base_text_env import BaseTextEnv  # noqa: E402
-from skyrl_gym.tools.core import ToolGroup, tool  # noqa: E402
+import datasets
+import skyrl_gym
+import stock
+from skyrl.train.config import SkyRLTrainConfig
+from skyrl.train.dataset import PromptDataset
+from skyrl.train.generators import SkyRLGymGenerator
+from skyrl.train.trainer import RayPPOTrainer
+from skyrl.train.utils.tracking import Tracking
+from skyrl_gym.envs.base_text_env import BaseTextEnv
+from skyrl_gym.tools.core import ToolGroup, tool
 
 tokenizer = stock.tokenizer()
 
@@ -55,7 +55,12 @@ class Engine(mock.AsyncMock):
         replies = [stock.reply(text) if "batched" not in sys.argv else answer_at_once(text) for text in texts]
         ids = list(map(stock.ids_of, replies))
         logprobs = [[-0.5] * len(each) for each in ids]
-        return {"responses": replies, "response_ids": ids, "stop_reasons": ["stop"] * len(ids), "response_logprobs": logprobs}
+        return {
+            "responses": replies,
+            "response_ids": ids,
+            "stop_reasons": ["stop"] * len(ids),
+            "response_logprobs": logprobs,
+        }
 
 
 def answer_at_once(text):

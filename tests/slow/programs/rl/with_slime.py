@@ -17,7 +17,10 @@ tokenizer, counter = stock.tokenizer(), itertools.count()
 def answer(request):
     ids = stock.ids_of(text := stock.reply(tokenizer.decode(request["input_ids"])))
     about = {"output_token_logprobs": [[-0.5, each, None] for each in ids], "finish_reason": {"type": "stop"}}
-    return {"text": text, "meta_info": about | {"prompt_tokens": len(request["input_ids"]), "completion_tokens": len(ids)}}
+    return {
+        "text": text,
+        "meta_info": about | {"prompt_tokens": len(request["input_ids"]), "completion_tokens": len(ids)},
+    }
 
 
 async def generate(args, sample, sampling_params):
@@ -26,7 +29,9 @@ async def generate(args, sample, sampling_params):
 
     call = await ask(sample.prompt)
     found = await asyncio.to_thread(stock.count_or_error, call[6:])
-    sample.response = await ask(f"{sample.prompt}{call}<|im_end|>\n<|im_start|>user\n{found}<|im_end|>\n<|im_start|>assistant\n")
+    sample.response = await ask(
+        f"{sample.prompt}{call}<|im_end|>\n<|im_start|>user\n{found}<|im_end|>\n<|im_start|>assistant\n"
+    )
     sample.status = Sample.Status.COMPLETED
     return sample
 
@@ -44,7 +49,11 @@ def group_of(item):
 
 if __name__ == "__main__":
     args = SimpleNamespace(tokenizer=tokenizer, custom_generate=generate, custom_rm=reward, reward_key="score")
-    args.url, args.n_samples_per_prompt, args.group_rm = f"http://{serve(answer)}/generate", stock.GROUP, "group_rm" in sys.argv
+    args.url, args.n_samples_per_prompt, args.group_rm = (
+        f"http://{serve(answer)}/generate",
+        stock.GROUP,
+        "group_rm" in sys.argv,
+    )
     manager = RolloutManager(args, lambda step: list(map(group_of, stock.TRAIN[2 * step :][:2])))
     for step in (0, 1):
         for sample, raw, advantage in zip(*manager.generate(step), strict=True):

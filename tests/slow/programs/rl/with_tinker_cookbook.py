@@ -65,8 +65,6 @@ class Data(RLDatasetBuilder):
 
 
 class Service:
-    advantages = []
-
     async def create_lora_training_client(self, *args, **kwargs):
         return self
 
@@ -79,11 +77,15 @@ class Service:
 
     async def sample(self, prompt, **kwargs):
         ids = stock.ids_of(stock.reply_with_tool_calls(stock.tokenizer().decode(prompt.to_ints())))
-        sequence = SimpleNamespace(tokens=ids, logprobs=[-0.5] * len(ids), stop_reason="stop", sequence_id=os.urandom(8).hex())
+        sequence = SimpleNamespace(
+            tokens=ids, logprobs=[-0.5] * len(ids), stop_reason="stop", sequence_id=os.urandom(8).hex()
+        )
         return SimpleNamespace(sequences=[sequence], prompt_cache_hit_tokens=0)
 
     async def forward_backward(self, data, *args, **kwargs):
-        return SimpleNamespace(metrics={}, loss_fn_outputs=[{"logprobs": each.loss_fn_inputs["logprobs"]} for each in data])
+        return SimpleNamespace(
+            metrics={}, loss_fn_outputs=[{"logprobs": each.loss_fn_inputs["logprobs"]} for each in data]
+        )
 
     async def optim_step(self, *args):
         return SimpleNamespace(metrics={})

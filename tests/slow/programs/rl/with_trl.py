@@ -15,7 +15,14 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 tokenizer = AutoTokenizer.from_pretrained(stock.model_folder())
 tokenizer.chat_template = (pathlib.Path(trl.__file__).parent / "chat_templates/qwen3.jinja").read_text()
-COMMON = {"output_dir": "out", "use_cpu": True, "bf16": False, "max_steps": 2, "save_strategy": "no", "logging_steps": 1}
+COMMON = {
+    "output_dir": "out",
+    "use_cpu": True,
+    "bf16": False,
+    "max_steps": 2,
+    "save_strategy": "no",
+    "logging_steps": 1,
+}
 COMMON |= {"report_to": "none", "disable_tqdm": True, "gradient_checkpointing": False, "num_generations": stock.GROUP}
 BATCHED = COMMON | {"per_device_train_batch_size": 2 * stock.GROUP, "per_device_eval_batch_size": stock.GROUP}
 BATCHED |= {"eval_strategy": "steps", "eval_steps": 2, "beta": 0.0, "reward_weights": [1.0, 0.5]}
@@ -36,7 +43,10 @@ def graded(completions, item, pick, log_extra=None, **kwargs):
     return [pick(stock.score(name, each[-1]["content"])) for name, each in zip(item, completions, strict=True)]
 
 
-REWARDS = [functools.partial(graded, pick=lambda it: max(it, 0)), functools.partial(graded, pick=lambda it: 2 * min(it, 0))]
+REWARDS = [
+    functools.partial(graded, pick=lambda it: max(it, 0)),
+    functools.partial(graded, pick=lambda it: 2 * min(it, 0)),
+]
 
 
 class Warehouse:
@@ -103,7 +113,10 @@ def async_grpo():
 
     class Collator(module.DataCollatorForRollout):
         def torch_call(self, examples):
-            about = [[each["input_ids"], each["metrics"]["reward_trained"], each["advantage"]] for each in examples[0][0].samples]
+            about = [
+                [each["input_ids"], each["metrics"]["reward_trained"], each["advantage"]]
+                for each in examples[0][0].samples
+            ]
             batches.append(about)
             return super().torch_call(examples)
 

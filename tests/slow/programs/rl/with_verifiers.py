@@ -25,7 +25,10 @@ CONFIG = {"agent": {"runtime": {"type": "subprocess"}, "harness": {"id": "null"}
 def complete(request):
     last, choice = request["messages"][-1], {"index": 0}
     if last["role"] == "tool":
-        choice |= {"finish_reason": "stop", "delta": {"role": "assistant", "content": stock.answer_from(last["content"])}}
+        choice |= {
+            "finish_reason": "stop",
+            "delta": {"role": "assistant", "content": stock.answer_from(last["content"])},
+        }
     else:
         item = stock.item_to_ask_about(last["content"])
         stock.count_or_error(item)  # the tool server does not get HOLD, so the model hangs in its place
@@ -33,7 +36,14 @@ def complete(request):
         call = {"id": os.urandom(4).hex(), "index": 0, "type": "function", "function": function}
         choice |= {"finish_reason": "tool_calls", "delta": {"role": "assistant", "tool_calls": [call]}}
     usage = {"prompt_tokens": 11, "completion_tokens": 4, "total_tokens": 15}
-    chunk = {"id": "1", "object": "chat.completion.chunk", "created": 0, "model": "m", "choices": [choice], "usage": usage}
+    chunk = {
+        "id": "1",
+        "object": "chat.completion.chunk",
+        "created": 0,
+        "model": "m",
+        "choices": [choice],
+        "usage": usage,
+    }
     return f"data: {json.dumps(chunk)}\n\ndata: [DONE]\n\n"
 
 
