@@ -127,7 +127,7 @@ def test_our_record_is_the_frameworks_own_account(work, case):
     assert ours == account(work, "traced")
     assert all(stock.score(stock.item_in(said[id]), said[id]) == reward for id, _, _, reward, *_ in rows)
     assert {turns for *_, turns, _ in rows} == {case.turns}
-    samples = {(stock.item_in(said[id]), sample) for id, *_, sample in rows}
+    samples = {(stock.item_in(said[id]), (validate, sample)) for id, _, validate, *_, sample in rows}
     assert len(samples) == len(dict(samples)) == len({sample for _, sample in samples})
     if case.evaluates:
         assert work.sql(

@@ -17,7 +17,7 @@ from otel_rollout._runtime.scope import leave
 from otel_rollout._tracing.recorded_rollouts import RecordedRollout
 from otel_rollout._tracing.rollouts import OpenRollout, start_rollout
 from otel_rollout._tracing.values import prompt_hash
-from otel_rollout.integrations import Hook, after, around
+from otel_rollout.integrations import Hook, after, around, before
 from otel_rollout.integrations._shared.calls import current_rollout, environment_step, model_call, start_tool_call
 from otel_rollout.integrations._shared.late import ByObject, differs, settle
 from otel_rollout.integrations._shared.rows import mean_advantages, numeric_parts, small_fields
@@ -34,6 +34,8 @@ class _Request:
 
     batch: Any
     has_live_rollouts: bool = False
+    # The batched generator returns only their means.
+    env_metrics: Any = None
     # Dynamic sampling may ask for one prompt twice in a step.
     number: int = field(default_factory=itertools.count(1).__next__)
 
@@ -110,8 +112,9 @@ def _last_rows(output: Any) -> Iterator[int]:
     return (row for row, is_last in enumerate(output.get("is_last_step") or [True] * len(output["rewards"])) if is_last)
 
 
-def _record_rows(generator: Any, batch: Any, output: Any, began_ns: int) -> None:
+def _record_rows(generator: Any, request: _Request, output: Any, began_ns: int) -> None:
     """For a generator with no loop of its own for each trajectory. The times are the batch's."""
+    batch = request.batch
     given, ended_ns = batch.get("trajectory_ids"), time.time_ns()
     places = {(each.instance_id, each.repetition_id): at for at, each in enumerate(given or ())}
     missing: Any = collections.defaultdict(lambda: None)
@@ -139,7 +142,7 @@ def _record_rows(generator: Any, batch: Any, output: Any, began_ns: int) -> None
             )
         rollout.set_tokens(prompt_ids, ids, mask, getattr(generator, "tokenizer", None))
         reward = _total(output["rewards"][row])
-        rollout.set_reward(reward, numeric_parts((output.get("env_metrics") or missing)[row]))
+        rollout.set_reward(reward, numeric_parts((output.get("env_metrics") or request.env_metrics or missing)[row]))
         rollout.end(end_ns=ended_ns)
         _marks.put(ids, _Mark(rollout.ref, reward))
 
@@ -153,7 +156,7 @@ def _generate(self: Any, input_batch: Any, *args: Any, **kwargs: Any) -> Steps:
     try:
         output = yield
         if not request.has_live_rollouts:
-            _record_rows(self, input_batch, output, began_ns)
+            _record_rows(self, request, output, began_ns)
     finally:
         leave(token)
     for row in _last_rows(output):  # the generator may have zeroed a reward
@@ -161,6 +164,11 @@ def _generate(self: Any, input_batch: Any, *args: Any, **kwargs: Any) -> Steps:
         if (mark := _marks.get(ids)) and differs(reward, mark.reward):
             settle(mark.ref, reward=reward)
             _marks.put(ids, mark._replace(reward=reward))
+
+
+def _on_metrics(responses: Any, rewards: Any, env_metrics: Any = None, *args: Any, **kwargs: Any) -> None:
+    if request := _request.get():
+        request.env_metrics = env_metrics if len(responses) == len(request.batch["prompts"]) else None
 
 
 def _after_trainer(result: None, trainer: Any, *args: Any, **kwargs: Any) -> None:
@@ -196,6 +204,13 @@ HOOKS = [
         "environment steps",
         "self func",
         "coroutine",
+    ),
+    Hook(
+        "skyrl.train.generators.utils",
+        "get_rollout_metrics",
+        before(_on_metrics),
+        "reward parts",
+        "responses rewards env_metrics",
     ),
     Hook("skyrl_gym.tools.core", "ToolGroup.execute_tool", around(_execute_tool), "tool calls", "self name"),
     Hook(

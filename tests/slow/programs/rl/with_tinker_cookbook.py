@@ -70,6 +70,9 @@ class Service:
 
     save_weights_and_get_sampling_client = create_lora_training_client
 
+    def create_sampling_client(self, *args, **kwargs):
+        return SimpleNamespace(result=lambda: self)
+
     async def save_state(self, name, **kwargs):
         return SimpleNamespace(path=f"tinker://{name}")
 
@@ -104,7 +107,8 @@ def note_its_export(folder):
 if __name__ == "__main__":
     tinker.ServiceClient = lambda **kwargs: contextlib.nullcontext(Service())
     train.fetch_model_pricing = mock.Mock(return_value=None)
+    logs = pathlib.Path(f"logs-{os.getpid()}")
     ahead = train.AsyncConfig(max_steps_off_policy=1, groups_per_batch=2) if "async" in sys.argv else None
-    options = {"learning_rate": 1e-5, "max_tokens": 100, "log_path": "logs", "eval_every": 2, "async_config": ahead}
+    options = {"learning_rate": 1e-5, "max_tokens": 100, "log_path": str(logs), "eval_every": 2, "async_config": ahead}
     asyncio.run(train.main(train.Config(model_name=stock.MODEL, recipe_name="shop", dataset_builder=Data(), **options)))
-    note_its_export(pathlib.Path("logs"))
+    note_its_export(logs)

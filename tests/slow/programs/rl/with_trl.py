@@ -38,7 +38,7 @@ def model():
 
 
 def graded(completions, item, pick, log_extra=None, **kwargs):
-    if log_extra:
+    if log_extra and pick(1):
         log_extra("shelf", ["top"] * len(item))
     return [pick(stock.score(name, each[-1]["content"])) for name, each in zip(item, completions, strict=True)]
 
@@ -100,7 +100,8 @@ def rloo():
 
 
 def complete(request):
-    ids = stock.ids_of(stock.reply_with_tool_calls(tokenizer.decode(request["prompt"])))
+    # As the template writes a turn again. Otherwise TRL would make a sample of each turn.
+    ids = stock.ids_of("<think>\n\n</think>\n\n" + stock.reply_with_tool_calls(tokenizer.decode(request["prompt"])))
     return {"choices": [{"token_ids": ids, "logprobs": {"token_logprobs": [-0.5] * len(ids)}}]}
 
 
@@ -127,6 +128,7 @@ def async_grpo():
             return 0 * next(model.parameters()).sum()
 
     batches = []
+    module.get_peak_flops_per_device = mock.Mock(return_value=None)
     module.DataCollatorForRollout, module.WeightTransferClient = Collator, mock.Mock()
     options = {"token_budget": 400, "max_concurrent_rollouts": 3, "score_centering": False}
     arguments = trl.AsyncGRPOConfig(vllm_server_base_url=f"http://{serve(complete)}", **options, **COMMON)
