@@ -108,12 +108,26 @@ def as_variable(value: object) -> str:
     return str(value)
 
 
+def unknown_variables() -> list[str]:
+    """A misspelt name would otherwise leave its default in force, and that may be to record what should be private."""
+    return [name for name in os.environ if name.upper().startswith("OTEL_ROLLOUT") and name not in VARIABLES.values()]
+
+
+def _not_a_setting(name: str) -> str:
+    from difflib import get_close_matches  # too slow to import at every start-up
+
+    alike = get_close_matches(name.upper(), VARIABLES.values(), 1, 0.85)
+    return f"{name} is not a setting and is ignored" + (f"; did you mean {alike[0]}?" if alike else "")
+
+
 def read_settings(
     arguments: Mapping[str, object] | None = None, complain: Callable[[str], None] = warn_once_per_job
 ) -> Settings:
     """Arguments beat variables. A wrong argument raises; a wrong variable is told and left out."""
     arguments = arguments or {}
     values: dict[str, Any] = {}
+    for name in unknown_variables():
+        complain(_not_a_setting(name))
     if any(map(variable, OTLP_ENDPOINT_VARIABLES)):
         values["exporters"] = ("otlp",)
     for setting in fields(Settings):

@@ -142,7 +142,8 @@ class Delivery:
                 break
             if time.monotonic() > next_word:
                 next_word += 5
-                inform(f"sending: {', '.join(map(str, working))} (Ctrl-C stops the wait)")
+                left = f"{max(deadline - time.monotonic(), 0):.0f} s more at most"
+                inform(f"sending: {', '.join(map(str, working))} ({left}; Ctrl-C stops the wait)")
             self._pause()
 
     def _say_what_is_left(self) -> None:

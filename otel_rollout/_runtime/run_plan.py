@@ -62,7 +62,9 @@ class RunPlan:
                 warn_once_per_job(f"{problem_with(name)}. The journal keeps all")
             elif problem := problem_with(name):
                 self.has_unusable_exporter = True
-                warn_once_per_job(f"{VARIABLES['exporters']}: {problem}. The rest goes on, and the journal keeps all")
+                warn_once_per_job(
+                    f"{VARIABLES['exporters']}: {problem}. The rest goes on, and the run directory keeps all"
+                )
             elif name not in (*NOT_SHIPPED, *self._exporter_names):
                 self._exporter_names.append(name)
                 own = address_variables(name)

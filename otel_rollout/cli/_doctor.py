@@ -23,6 +23,7 @@ from otel_rollout._base.settings import (
     read_settings,
     sdk_disabled,
     switched_on,
+    unknown_variables,
     variable,
 )
 from otel_rollout._delivery.destinations import NOT_SHIPPED, Destination, address_variables, problem_with
@@ -52,7 +53,7 @@ def _settings(settings: Settings, launch: Launch, complaints: list[str]) -> Iter
         source = "variable" if variable(key) and not is_wrong else "default"
         yield {"setting": key, "value": None if value is None else redact(as_variable(value)), "source": source}
     addresses = {key for name in settings.exporters for key in address_variables(name)}
-    for key in sorted(set(os.environ) - set(VARIABLES.values())):
+    for key in sorted(set(os.environ) - {*VARIABLES.values(), *unknown_variables()}):
         if key in addresses or key.startswith(_BACKEND_PREFIXES):
             hidden = key.endswith(("_HEADERS", "_TOKEN", "_PASSWORD", "_API_KEY"))
             yield {"setting": key, "value": "[masked]" if hidden else redact(variable(key)), "source": "variable"}

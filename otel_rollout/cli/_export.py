@@ -193,7 +193,7 @@ def export(run_dir: RunDir, as_json: bool, names: tuple[str, ...], where: str | 
     if where:
         with Database(run_dir) as run:
             selected = matching_trace_ids(run, where)
-        click.echo(f"{len(selected)} rollouts match.", err=True)
+        click.echo(f"{len(selected)} {'rollout matches' if len(selected) == 1 else 'rollouts match'}.", err=True)
     stderr = Console(stderr=True)
     bars = Bars(*Bars.get_default_columns(), MofNCompleteColumn(), console=stderr, disable=not stderr.is_terminal)
     try:
@@ -206,6 +206,8 @@ def export(run_dir: RunDir, as_json: bool, names: tuple[str, ...], where: str | 
         print_json(results)
     for result in () if as_json else results:
         rest = [f"{result[name]} {word}" for name, word in _LEFT_OVER.items() if result[name]]
+        if not (rest or result["sent"] or result["error"]):
+            rest = ["since none was waiting"]
         line(", ".join([f"{result['destination']}: {result['sent']} spans sent", *rest]))
         if result["error"]:
             line(f"  {result['error']}", "red")

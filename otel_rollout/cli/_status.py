@@ -56,7 +56,9 @@ def _print_status(found: dict[str, Any]) -> None:
         "shipper pid": "shipper_pid",
     }
     table_of("Hosts", columns, found["hosts"][:_SHOWN])
-    for notice in dict.fromkeys(notice for host in found["hosts"] for notice in host["notices"]):
+    if notices := dict.fromkeys(notice for host in found["hosts"] for notice in host["notices"]):
+        line("Messages from earlier in the run (the tables above show how things stand now):", "dim")
+    for notice in notices:
         line(f"- {notice}", "dim")
 
 

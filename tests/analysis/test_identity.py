@@ -211,3 +211,18 @@ def test_traceparent_becomes_a_link_of_the_first_spans(work, receiver):
         ("rollout", 1, None),
         ("step", 1, None),
     ]
+
+
+def test_a_loop_that_runs_groups_in_turn_waits_for_a_slow_rollout_in_its_middle(work):
+    work.record("""
+        from otel_rollout.integrations import record_rollout
+        def ran(step, sample, n, began, ended):
+            at = lambda seconds: 10**18 + (100 * step + seconds) * 10**9
+            record_rollout(sample_index=sample, step=step, rollout_n=n, start_ns=at(began)).end(end_ns=at(ended))
+        for n, times in enumerate([(0, 1), (0, 1), (1, 2), (1, 9), (9, 10), (9, 10)]):
+            ran(1, *divmod(n, 2), *times)
+        for n, times in enumerate([(0, 8), *((at, at + 1) for at in range(10))]):  # others ran beside the slow one
+            ran(2, n, 0, *times)
+    """)
+    (waited,) = [line for line in verdicts(work).splitlines() if "waited" in line]
+    assert waited.startswith("step 1 waited 7.0 s for sample 1, rollout 1")

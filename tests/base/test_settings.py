@@ -155,3 +155,10 @@ def test_the_sampler_variables_apply(work, receiver):
         == len(receiver.of_kind("annotation"))
         < 150
     )
+
+
+@pytest.mark.parametrize("typed", ["OTEL_ROLLOUT_CAPTURE_CONTENTS", "otel_rollout_capture_content"])
+def test_a_misspelt_name_is_told_with_the_right_one(monkeypatch, typed):
+    monkeypatch.setenv(typed, "false")
+    read_settings(complain=(said := []).append)
+    assert said == [f"{typed} is not a setting and is ignored; did you mean OTEL_ROLLOUT_CAPTURE_CONTENT?"]

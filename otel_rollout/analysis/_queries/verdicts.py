@@ -8,12 +8,13 @@ from typing import NamedTuple
 from otel_rollout._journal.sql import in_traces
 from otel_rollout._journal.table import INPUT
 from otel_rollout.analysis._database import Database, Row
-from otel_rollout.analysis._views import FAILED, SET_NAME, prompt_of
+from otel_rollout.analysis._views import FAILED, SET_NAME, prompt_of, same
 
 _STEPS_NAMED = 5
 _STRAGGLERS_NAMED = 4
 _MIN_WAIT_S = 0.1
 _MIN_WAIT_SHARE = 0.25
+_STEP = "experiment_name, trial, step, attempt"
 
 
 class Wait(NamedTuple):
@@ -55,23 +56,44 @@ def _longest_own_time(spans: list[Row]) -> Row:
     return max(spans, key=lambda span: (span["duration_s"] or 0) - covered[span["span_id"]])
 
 
-def _stragglers(run: Database, chosen: str) -> Iterator[str]:
-    timed = f"NOT validate AND NOT batch_timed AND end_ns IS NOT NULL AND {chosen}"
-    waits: list[list[Wait]] = []
+def _waits_at_the_end(run: Database, timed: str) -> Iterator[list[Wait]]:
+    # Only the steps whose last quarter is spread widely enough are brought into Python.
     for step in run.query(f"""
-        SELECT experiment_name, trial, step, attempt, min(start_ns) AS began_ns, median(duration_s) AS usual_s,
-               list_sort(list((end_ns, duration_s, trace_id))) AS rollouts
-        FROM _current WHERE {timed} GROUP BY ALL"""):
+        WITH spread AS (
+            SELECT {_STEP}, min(start_ns) AS began_ns, median(duration_s) AS usual_s, list_sort(list(end_ns)) AS ends
+            FROM {timed} GROUP BY ALL
+            HAVING ends[-1] - ends[greatest(1, len(ends) - greatest(2, len(ends) // 4))]
+                   >= greatest({_MIN_WAIT_S * 1e9}, {_MIN_WAIT_SHARE} * (ends[-1] - began_ns)))
+        SELECT spread.step, began_ns, usual_s, list_sort(list((end_ns, duration_s, trace_id))) AS rollouts
+        FROM {timed} one JOIN spread ON {same(_STEP, "one", "spread")}
+        GROUP BY spread.experiment_name, spread.trial, spread.step, spread.attempt, began_ns, usual_s"""):
         rollouts = step["rollouts"]
         if count := count_stragglers([end_ns for end_ns, _, _ in rollouts], step["began_ns"]):
             rest_ended_ns = rollouts[-count - 1][0]
             # One that ended last only because it started last is no straggler.
-            slow = [each for each in reversed(rollouts[-count:]) if each[1] > 1.5 * step["usual_s"]]
-            waits += (
-                [[Wait(trace_id, (end_ns - rest_ended_ns) / 1e9, step["step"]) for end_ns, _, trace_id in slow]]
-                if slow
-                else []
-            )
+            if slow := [each for each in reversed(rollouts[-count:]) if each[1] > 1.5 * step["usual_s"]]:
+                yield [Wait(trace_id, (end_ns - rest_ended_ns) / 1e9, step["step"]) for end_ns, _, trace_id in slow]
+
+
+def _waits_in_the_middle(run: Database, timed: str) -> Iterator[Wait]:
+    """A loop that runs its rollouts or groups one after another waits for a slow one before it begins the next."""
+    for row in run.query(f"""
+        WITH slowest AS (
+            SELECT {_STEP}, max((duration_s, trace_id, start_ns, end_ns)) AS it, min(start_ns) AS began_ns,
+                   max(end_ns) AS ended_ns
+            FROM {timed} GROUP BY ALL HAVING it[1] >= 3 * median(duration_s) AND it[4] < ended_ns)
+        SELECT it[2] AS trace_id, slowest.step, max(end_ns) FILTER (start_ns < it[4] AND one.trace_id <> it[2]) AS rest,
+               (it[4] - greatest(it[3], rest)) / 1e9 AS alone_s
+        FROM {timed} one JOIN slowest ON {same(_STEP, "one", "slowest")} GROUP BY it, slowest.step, began_ns, ended_ns
+        HAVING alone_s >= greatest({_MIN_WAIT_S}, {_MIN_WAIT_SHARE} * (ended_ns - began_ns) / 1e9)"""):
+        yield Wait(row["trace_id"], row["alone_s"], row["step"])
+
+
+def _stragglers(run: Database, chosen: str) -> Iterator[str]:
+    timed = f"(FROM _current WHERE NOT validate AND NOT batch_timed AND end_ns IS NOT NULL AND {chosen})"
+    waits = list(_waits_at_the_end(run, timed))
+    named = {wait.trace_id for late in waits for wait in late}
+    waits += [[wait] for wait in _waits_in_the_middle(run, timed) if wait.trace_id not in named]
     waits.sort(key=lambda late: -late[0].seconds)
     yield from _describe_waits(run, waits[:_STEPS_NAMED])
     if len(waits) > _STEPS_NAMED:
