@@ -24,6 +24,7 @@ _NOT_DAMAGE = (
     duckdb.InterruptException,
 )
 
+_FEW_TRACES = 20
 # One query at a time bounds the shipper's memory.
 _one_at_a_time = threading.Lock()
 
@@ -119,6 +120,8 @@ def select_undamaged(segments: Sequence[Segment], columns: str, condition: str, 
 
 
 def in_traces(trace_ids: set[str]) -> str:
+    if 0 < len(trace_ids) <= _FEW_TRACES:  # a plain list is checked inside the scan, but is slow to parse
+        return f"trace_id IN ({', '.join(map(literal, trace_ids))})"
     return f"trace_id IN (SELECT unnest(string_split({literal(','.join(trace_ids))}, ',')))"
 
 

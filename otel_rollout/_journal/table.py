@@ -90,7 +90,8 @@ def from_staged_file(path: Path, longest_line: int) -> str:
 def stored_rows(live: Path, compacted: Sequence[Segment]) -> str:
     """Every row, with payloads only where they are whole."""
     files = {format: [each.path for each in compacted if each.format == format] for format in (1, 2)}
-    query = f"FROM read_parquet({file_list([live, *files[2]])})"
+    # DuckDB judges all the files' size by the first, and `live` is often empty.
+    query = f"FROM read_parquet({file_list([*files[2], live])})"
     return f"{query} UNION ALL BY NAME FROM read_parquet({file_list(files[1])})" if files[1] else query
 
 

@@ -65,6 +65,8 @@ class _Thread:
         self.reply: Message | None = None
         self.reply_key: Key | None = None
         self.segments: list[Segment] = []
+        # A plain-text prompt can repeat this thread only if it begins in one of these ways.
+        self.openings: tuple[str, ...] = ()
         # From tool spans, until a prompt shows what the model was told.
         self.tool_results: list[tuple[str, Message]] = []
 
@@ -181,9 +183,9 @@ class Threads:
         return entries
 
     def _align(self, state: _Source, text: str) -> tuple[_Thread, Alignment] | None:
-        best, fewest = None, len(text) + 1
-        for thread in reversed(state.waiting[-_RECENT:]):
-            if thread.segments and (alignment := align(thread.segments, text)):
+        best, fewest, stripped = None, len(text) + 1, text.lstrip()
+        for thread in [each for each in state.waiting[: -_RECENT - 1 : -1] if stripped.startswith(each.openings)]:
+            if alignment := align(thread.segments, text):
                 if alignment.continues:
                     return thread, alignment
                 if (size := sum(map(len, alignment.new))) < fewest:
@@ -239,13 +241,15 @@ class Threads:
         thread.end.threads.append(thread)
         thread.reply = reply[-1] if reply and role_of(reply[-1]) == "assistant" else None
         thread.reply_key = _loose(keys[-1]) if thread.reply else None
+        if segments[:1] != thread.segments[:1]:
+            thread.openings = (segments[0].text, without_thinking(segments[0].text)) if segments else ()
         thread.segments = segments and [*segments, *(Segment(key[1], True) for key in keys)]
         state.waiting.append(thread)
 
     def add_tool_result(self, span_id: str, source: str, name: str, result: Any, call_id: str | None = None) -> None:
         """Shown after the call that asked for it, unless a later prompt goes on from that call."""
         recent = self._sources[source].waiting[: -_RECENT - 1 : -1]
-        for thread in recent:
+        for thread in [each for each in recent if each.reply and "tool_calls" in each.reply]:
             answered = [message.get("tool_call_id") for _, message in thread.tool_results]
             calls = [call for call in (thread.reply or {}).get("tool_calls", ()) if call["id"] not in answered]
             calls = [call for call in calls if (call["id"] == call_id if call_id else call["function"]["name"] == name)]

@@ -27,6 +27,7 @@ from otel_rollout.analysis._trace import Trace, build_trace
 
 Row = dict[str, Any]
 Result = TypeVar("Result")
+_ID_LENGTH = 32
 _TRACES_PER_READ = 1000
 _BYTES_PER_READ = 16 << 20
 _IMAGE_NAME = NAME_START.decode()
@@ -97,7 +98,9 @@ class Database:
         self._create(
             "VIEW",
             _current_rare=_views.CURRENT_RARE,
-            _rollouts=_views.rollout_figures(has_old_segments=not all(segment.launch_id for segment in segments)),
+            _with_kinds=_views.with_kinds(has_old_segments=not all(segment.launch_id for segment in segments)),
+            _uncounted=_views.UNCOUNTED,
+            _rollouts=_views.ROLLOUT_FIGURES,
             _current=_views.CURRENT,
             **_views.public_views(sql.literal(quote(os.fsencode(self.run_dir.path.absolute().parent)))),
         )
@@ -174,7 +177,11 @@ class Database:
     def keep_rollouts(self) -> None:
         """For callers that will ask many questions of `_current`."""
         if not self._has_rollouts_table:
-            self.query(f"CREATE TABLE _kept AS {_views.CURRENT}; CREATE OR REPLACE VIEW _current AS FROM _kept")
+            # In two statements, so that the first one's memory is free again for the second.
+            for view in ("_uncounted", "_current"):
+                self.query(
+                    f"CREATE TABLE _kept{view} AS FROM {view}; CREATE OR REPLACE VIEW {view} AS FROM _kept{view}"
+                )
             self._has_rollouts_table = True
 
     def query(self, query: str, parameters: Sequence[Any] = ()) -> list[Row]:
@@ -216,6 +223,8 @@ class Database:
     def trace(self, trace_id: str) -> Trace:
         """One rollout's, or any other trace's, tree and transcript. The start of an id is enough."""
         wanted = trace_id.strip().lower().removeprefix("tr-")
+        if len(wanted) == _ID_LENGTH and (whole := self.traces([wanted], images=True)):
+            return whole[wanted]
         ids = self.query(
             f"SELECT DISTINCT trace_id FROM _stored WHERE starts_with(trace_id, {sql.literal(wanted)}) LIMIT 2"
         )

@@ -100,34 +100,43 @@ _SPAN_COLUMNS = f"""trace_id, span_id, parent_id, name, kind, start_ns, end_ns, 
 SPANS = f"SELECT {_SPAN_COLUMNS} FROM _all WHERE payloads_at IS NULL UNION ALL SELECT {_SPAN_COLUMNS} FROM _sharing"
 
 
-def rollout_figures(has_old_segments: bool) -> str:
-    """One row for each rollout. The root's texts pass through, and cost nothing unless a query asks for them."""
-    # The first release did not mark other libraries' model calls.
+def with_kinds(has_old_segments: bool) -> str:
+    """The first release did not mark other libraries' model calls."""
     operation = f"""attributes ->> '$."{keys.OPERATION}"'"""
     theirs = f"CASE WHEN ({operation}) IN ('chat', 'text_completion', 'generate_content') THEN 'llm' END"
-    kind = f"coalesce(kind, {theirs})" if has_old_segments else "kind"
-    return f"""
-    WITH RECURSIVE in_rollouts AS NOT MATERIALIZED (
-        SELECT * REPLACE ({kind} AS kind) FROM _all WHERE group_id IS NOT NULL AND symbolic IS NULL),
+    return f"SELECT * REPLACE (coalesce(kind, {theirs}) AS kind) FROM _all" if has_old_segments else "FROM _all"
+
+
+# The llm spans that are not wholly the policy's own: a judge's, and those around another that has the counts.
+UNCOUNTED = """
+    WITH RECURSIVE
+    -- One pass over the files, with ids as numbers: a long run has millions of these.
+    links AS MATERIALIZED (
+        SELECT hash(span_id) AS id, hash(parent_id) AS parent, kind = 'llm' AS is_llm, kind = 'reward' AS is_reward,
+               input_tokens IS NOT NULL AS has_input, output_tokens IS NOT NULL AS has_output
+        FROM _with_kinds WHERE parent_id IS NOT NULL),
     below AS (
-        SELECT child.span_id, child.kind, child.input_tokens, child.output_tokens,
-               top.span_id AS top, top.kind AS top_kind
-        FROM in_rollouts child JOIN in_rollouts top ON child.parent_id = top.span_id
-        WHERE top.kind IN ('llm', 'reward')
+        SELECT child.id, child.is_llm, child.has_input, child.has_output, top.id AS top, top.is_reward AS top_is_reward
+        FROM links child JOIN links top ON child.parent = top.id WHERE top.is_llm OR top.is_reward
         UNION
-        SELECT child.span_id, child.kind, child.input_tokens, child.output_tokens, top, top_kind
-        FROM in_rollouts child JOIN below ON child.parent_id = below.span_id),
-    judges AS (SELECT span_id FROM below WHERE kind = 'llm' AND top_kind = 'reward'),
+        SELECT child.id, child.is_llm, child.has_input, child.has_output, top, top_is_reward
+        FROM links child JOIN below ON child.parent = below.id),
+    judges AS (SELECT id FROM below WHERE is_llm AND top_is_reward)
     -- A request counts once, as its innermost span. A span around it adds only the counts that it lacks.
-    uncounted AS (
-        SELECT span_id, bool_or(is_judge) AS is_judge, bool_or(input) AS input_known, bool_or(output) AS output_known
-        FROM (SELECT span_id, true AS is_judge, true AS input, true AS output FROM judges
-              UNION ALL
-              SELECT top, false, input_tokens IS NOT NULL, output_tokens IS NOT NULL FROM below
-              WHERE kind = 'llm' AND top_kind = 'llm' AND span_id NOT IN (FROM judges))
-        GROUP BY span_id),
-    inside AS (
-        SELECT trace_id,
+    SELECT id, bool_or(is_judge) AS is_judge, bool_or(input) AS input_known, bool_or(output) AS output_known
+    FROM (SELECT id, true AS is_judge, true AS input, true AS output FROM judges
+          UNION ALL
+          SELECT top, false, has_input, has_output FROM below
+          WHERE is_llm AND NOT top_is_reward AND id NOT IN (FROM judges))
+    GROUP BY id
+"""
+
+ROOT_TEXTS = "segment, span_id, attributes, payloads"
+
+# One row for each rollout. The root's texts pass through, and cost nothing unless a query asks for them.
+ROLLOUT_FIGURES = f"""
+    WITH inside AS (
+        SELECT hash(trace_id) AS trace,
                arg_max(reward, coalesce(annotated_ns, 0)) AS reward,
                arg_max(advantage, coalesce(annotated_ns, 0)) AS advantage,
                count(*) FILTER ({FAILED}) AS failed_spans,
@@ -139,18 +148,16 @@ def rollout_figures(has_old_segments: bool) -> str:
                sum(output_tokens) FILTER (kind = 'llm' AND output_known IS NOT true)::BIGINT AS output_tokens,
                arg_min(drift_position, start_ns) FILTER (is_judge IS NOT true) AS drift_position,
                coalesce(bool_or(hit_length_limit) FILTER (is_judge IS NOT true), false) AS hit_length_limit
-        FROM in_rollouts LEFT JOIN uncounted USING (span_id) GROUP BY trace_id)
+        FROM _with_kinds LEFT JOIN _uncounted ON id = hash(span_id)
+        WHERE group_id IS NOT NULL AND symbolic IS NULL GROUP BY trace)
     SELECT trace_id, step, sample_index, rollout_n, validate, group_id, inside.reward, inside.advantage, outcome,
            failed_spans, duration_s, llm_s, tool_s, turns, {SERIES}, name, start_ns, end_ns, reward_s,
            inside.input_tokens, inside.output_tokens, inside.drift_position, inside.hit_length_limit,
            step - 1 - policy_version AS staleness, coalesce(batch_timed, false) AS batch_timed, attempt,
            trace_id IN (SELECT trace_id FROM _redone) AS redone, trace_id IN (FROM _retried) AS retried,
            {ROOT_TEXTS}
-    FROM _all JOIN inside USING (trace_id) WHERE kind = 'rollout'
+    FROM _all JOIN inside ON trace = hash(trace_id) WHERE kind = 'rollout'
 """
-
-
-ROOT_TEXTS = "segment, span_id, attributes, payloads"
 
 
 def _attributes_where(condition: str) -> str:

@@ -50,8 +50,9 @@ def lines(styled: Iterable[tuple[str, str]]) -> None:
     """Many lines, each with its style. rich would take a millisecond for each."""
     is_styled = console().color_system is not None
     codes = functools.cache(Style.parse)
-    for text, style in styled:
-        print(codes(style).render(printable(text)) if style and is_styled else printable(text))
+    shown = [codes(style).render(printable(text)) if style and is_styled else printable(text) for text, style in styled]
+    if shown:
+        print("\n".join(shown))
 
 
 def table(title: str, columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:

@@ -1,6 +1,7 @@
 """`otel-rollout show`"""
 
 import dataclasses
+import gc
 import itertools
 from collections.abc import Iterator
 from typing import Any
@@ -141,6 +142,8 @@ def show(run_dir: RunDir, trace_id: str | None, as_json: bool, validation: bool,
     if len(picks) > 1 or by_options == bool(trace_id):
         raise click.UsageError("give a trace id, or --step --sample --rollout, or one of --worst, --best and --slowest")
     wanted = {"step": given["step"], "sample_index": given["sample"], "rollout_n": given["rollout"]}
+    gc.disable()  # a large trace is millions of objects, none of them garbage
+    click.get_current_context().call_on_close(gc.enable)
     with Database(run_dir) as run:
         pick = picks[0] if picks else None
         trace = run.trace(trace_id or find_rollout(run, pick, **wanted, trial=given["trial"], validate=validation))
