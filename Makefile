@@ -4,8 +4,9 @@ BIN := .venv/bin
 OFFLINE := $(BIN)/python scripts/loopback_only.py
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 OLD_MLFLOWS := .venv-mlflow-too-old/stamp .venv-mlflow-oldest/stamp .venv-mlflow-3.10/stamp
+FRAMEWORKS := $(patsubst %,.venv-%/stamp,frameworks verl-0.7.1 verl-0.8.0 swift verifiers)
 
-.PHONY: demo test test-all test-slow test-versions lint bench soak clean
+.PHONY: demo test test-all peers test-slow test-versions lint bench soak clean
 
 demo: .venv/demo.stamp
 	$(BIN)/otel-rollout demo
@@ -15,7 +16,9 @@ test: .venv/dev.stamp
 
 test-all: test test-slow
 
-test-slow: .venv/dev.stamp .venv-frameworks/stamp .venv-weave-server/stamp .venv-litellm/stamp .peers/stamp $(OLD_MLFLOWS)
+peers: .venv/dev.stamp $(FRAMEWORKS) .venv-weave-server/stamp .venv-litellm/stamp .peers/stamp $(OLD_MLFLOWS)
+
+test-slow: peers
 	$(BIN)/python -m build --wheel --outdir dist .
 	$(BIN)/pip wheel --quiet --wheel-dir dist/dependencies dist/*.whl hatchling
 	$(OFFLINE) $(BIN)/pytest -m slow
@@ -50,12 +53,28 @@ clean:
 	$(BIN)/pip install --quiet --editable ".[dev]"
 	touch $@ .venv/demo.stamp
 
-.venv-frameworks/stamp: pyproject.toml tests/slow/frameworks.txt
+.venv-frameworks/stamp: pyproject.toml tests/slow/frameworks.txt tests/slow/frameworks-bare.txt
 	$(PYTHON) -m venv .venv-frameworks
 	.venv-frameworks/bin/pip install --quiet torch==2.13.0
 	.venv-frameworks/bin/pip install --quiet --requirement tests/slow/frameworks.txt --editable ".[mlflow]"
-	.venv-frameworks/bin/pip install --quiet --no-deps verl==0.9.1 sglang==0.5.2 finetrainers==0.2.0
+	.venv-frameworks/bin/pip install --quiet --no-deps --ignore-requires-python --requirement tests/slow/frameworks-bare.txt
 	.venv-frameworks/bin/hf download $(MODEL) --include '*.json' --include '*.txt' --include model.safetensors
+	touch $@
+
+# These go first on a child's path, over the frameworks' environment.
+.venv-verl-%/stamp: .venv/dev.stamp
+	$(BIN)/pip install --quiet --upgrade --no-deps --target $(@D) verl==$*
+	touch $@
+
+.venv-swift/stamp: .venv/dev.stamp tests/slow/swift.txt
+	$(BIN)/pip install --quiet --upgrade --no-deps --target $(@D) --requirement tests/slow/swift.txt
+	touch $@
+
+# verifiers needs no torch. Its harness installs these wheels for itself with uv, and the tests have no network.
+.venv-verifiers/stamp: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet verifiers==0.4.0 uv==0.13.15 --editable .
+	$(@D)/bin/pip download --quiet --dest $(@D)/wheels openai==2.54.0 mcp==2.0.0 httpx httpx2 tenacity certifi
 	touch $@
 
 # The last release that ships W&B's in-memory trace server.

@@ -100,7 +100,7 @@ def test_a_verl_whose_hooks_moved_gets_one_warning_and_trains_on(work):
     )
     result = work.call(sys.executable, "train.py", OTEL_ROLLOUT_DIR="rollout_traces")
     (warning,) = notices(result.stderr)
-    assert "differs from verl 0.9.1" in warning
+    assert "differs from verl 0.7.1 to 0.9.1" in warning
     assert "tool calls" in warning
     assert "metrics" not in warning
     assert (result.stdout, work.sql("SELECT step, name, experiment_name FROM metrics")) == (
@@ -132,3 +132,17 @@ def test_finetrainers_timed_is_a_phase_where_the_version_has_it(work):
     source = "from finetrainers.trackers import BaseTracker\nwith BaseTracker().timed('forward') as timer: print(timer)"
     assert work.record(source).stdout == "timer\n"
     assert work.sql("SELECT name, kind FROM spans") == [("forward", "phase")]
+
+
+def test_run_names_the_frameworks_that_it_saw_and_why_each_recorded_nothing(work):
+    package(work, "vllm.v1.engine.async_llm", VLLM)
+    package(work, "skyrl.other", "")
+    package(work, "swift.cli", "")
+    package(work, "trl.unused", "")
+    (work.path / "job.py").write_text("import vllm, skyrl, swift, trl")
+    said = work.cli("run", sys.executable, "job.py", OTEL_PYTHON_DISABLED_INSTRUMENTATIONS="trl").stderr
+    reasons = dict(line[2:].split(" was imported, but ") for line in said.splitlines() if line.startswith("- "))
+    assert reasons["vllm"] == "it is traced only inside a rollout"
+    assert reasons["skyrl"].startswith("it differs from skyrl 0.4.0, and these are not traced: rollouts")
+    assert reasons["swift"].startswith("there is no integration for it")
+    assert "OTEL_PYTHON_DISABLED_INSTRUMENTATIONS" in reasons["trl"]

@@ -11,6 +11,7 @@ import pytest
 import requests
 import yaml
 
+from tests.integrations.test_late_values import MOVED
 from tests.slow.conftest import PEERS, PROGRAMS, browser_page, mlflow_serving, postgres_serving, serving
 from tests.support.workspace import ROOT, eventually, free_port, notices
 
@@ -377,3 +378,13 @@ def test_an_image_reaches_both_backends_and_mlflows_page_shows_it(work, everywhe
     with browser_page() as page:
         page.goto(f"{mlflow_server}/#/experiments/{experiment}/traces?selectedEvaluationId=tr-{trace_id}")
         page.wait_for_function("[...document.images].some(image => image.naturalWidth == 123)", timeout=60_000)
+
+
+def test_a_rollout_that_a_later_step_uses_is_found_under_that_step(work, everywhere, mlflow_server):
+    work.python(MOVED, OTEL_TRACES_EXPORTER="mlflow,weave")
+    client = mlflow.MlflowClient(mlflow_server)
+    experiment = [client.get_experiment_by_name(everywhere).experiment_id]
+    (trace,) = client.search_traces(locations=experiment, filter_string="tags.step = '4'")
+    assert trace.info.request_preview == "[step 4, sample 7, rollout 1] Which step?"
+    feedback = {row[1]: row[2] for row in read_back(work, "weave", everywhere)[1]}
+    assert feedback == {"reward": 1, "advantage": 0.5, "step": 4}

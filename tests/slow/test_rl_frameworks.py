@@ -150,3 +150,13 @@ def test_our_record_is_the_frameworks_own_account(work, case):
     if case.compared_with_untraced:
         finish(work, case.start(work, "bare"))
         assert account(work, "bare") == ours
+
+
+def test_ms_swift_can_still_take_trls_trainer_apart(work):
+    source = """
+        import swift.rlhf_trainers.grpo_trainer, trl
+        print("__init__" in vars(trl.GRPOTrainer), hasattr(trl.GRPOTrainer._generate, "__wrapped__"))
+    """
+    work.add_to_path(ROOT / ".venv-swift")
+    result = work.call(FRAMEWORKS / "python", work.script(source), OTEL_ROLLOUT_DIR=work.traces, HOME=work.path)
+    assert (result.stdout.splitlines()[-1], notices(result.stderr)) == ("False True", [])

@@ -55,7 +55,7 @@ def test_without_cuda_it_says_so_once_and_uses_the_cpus_clock(capsys):
     assert capsys.readouterr().err.count("CUDA is not available") == 1
 
 
-@pytest.mark.parametrize(("device_sync", "in_block"), [(False, []), (True, ["device", "device", "event"])])
+@pytest.mark.parametrize(("device_sync", "in_block"), [(False, []), (True, ["device", "device", "event", "event"])])
 def test_cuda_timers_wait_for_the_stream_only_when_asked_or_read(monkeypatch, device_sync, in_block):
     waits = []
     event = SimpleNamespace(
@@ -71,6 +71,7 @@ def test_cuda_timers_wait_for_the_stream_only_when_asked_or_read(monkeypatch, de
     assert waits == in_block
     tracker.log({}, 1)
     assert tracker.logged == [({"kernel": 0.25}, 1)]
+    assert waits.count("event") >= 2, "both events must be complete before they are read"
 
 
 def test_phases_take_their_step_from_the_next_log(work):
