@@ -128,7 +128,9 @@ def test_torch_values_and_dataloader_workers(work, receiver):
     """)
     assert work.call(PYTHON, script).stdout == work.call(PYTHON, script, OTEL_SDK_DISABLED="true").stdout
     assert (len({span.span_id for span in receiver.spans}), len(work.json("runs"))) == (10, 1)
-    assert next(span for span in receiver.spans if span.name == "echo").input["value"] == [
+    values = next(span for span in receiver.spans if span.name == "echo").input["value"]
+    assert values[2].pop("url").startswith("data:image/jpeg;base64,/9j/")
+    assert values == [
         {"type": "Tensor", "shape": [5000, 5000], "dtype": "torch.float32", "device": "cpu"},
         {"type": "Tensor", "shape": [2], "dtype": "torch.float32", "device": "meta"},
         {"type": "Image", "shape": [5000, 6000], "dtype": "RGB"},

@@ -76,7 +76,8 @@ def test_an_unchanged_run_is_whole_in_both_backends_when_it_returns(
     (worst,) = [
         trace for trace in traces if {each.name: each.value for each in trace.info.assessments}.get("reward") == -1
     ]
-    assert worst.info.request_preview == "[step 2, sample 105, rollout 2] What is 105+7?"
+    rollout_n = failed.attributes["rollout_n"]  # the workload fails whichever sibling comes third
+    assert worst.info.request_preview == f"[step 2, sample 105, rollout {rollout_n}] What is 105+7?"
     assert worst.info.response_preview == "I give up."
     assert {
         "step": "2",
