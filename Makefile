@@ -3,6 +3,9 @@ BIN := .venv/bin
 # Ray, MLflow, Weave and wandb call home by default, so the tests get a network with nothing but loopback.
 OFFLINE := $(BIN)/python scripts/loopback_only.py
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+# Fetched one by one, because a mirror of the hub may not list a model's files.
+MODEL_FILES := config.json generation_config.json model.safetensors tokenizer.json tokenizer_config.json \
+	special_tokens_map.json merges.txt vocab.json
 OLD_MLFLOWS := .venv-mlflow-too-old/stamp .venv-mlflow-oldest/stamp .venv-mlflow-3.10/stamp
 
 .PHONY: demo test test-all test-slow test-versions lint bench soak clean
@@ -55,7 +58,7 @@ clean:
 	.venv-frameworks/bin/pip install --quiet torch==2.13.0
 	.venv-frameworks/bin/pip install --quiet --requirement tests/slow/frameworks.txt --editable ".[mlflow]"
 	.venv-frameworks/bin/pip install --quiet --no-deps verl==0.9.1 sglang==0.5.2 finetrainers==0.2.0
-	.venv-frameworks/bin/hf download $(MODEL) --include '*.json' --include '*.txt' --include model.safetensors
+	for file in $(MODEL_FILES); do .venv-frameworks/bin/hf download --quiet $(MODEL) $$file || exit 1; done
 	touch $@
 
 # The last release that ships W&B's in-memory trace server.
