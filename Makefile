@@ -3,6 +3,11 @@ BIN := .venv/bin
 # Ray, MLflow, Weave and wandb call home by default, so the tests get a network with nothing but loopback.
 OFFLINE := $(BIN)/python scripts/loopback_only.py
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+# Fetched one by one, because a mirror of the hub may not list a model's files.
+MODEL_FILES := config.json generation_config.json model.safetensors tokenizer.json tokenizer_config.json \
+	special_tokens_map.json merges.txt vocab.json
+# Tests import few of the peers' modules, and compiling them all would double the time to install them.
+INSTALL := install --quiet --no-compile
 OLD_MLFLOWS := .venv-mlflow-too-old/stamp .venv-mlflow-oldest/stamp .venv-mlflow-3.10/stamp
 FRAMEWORKS := $(patsubst %,.venv-%/stamp,frameworks verl-0.7.1 verl-0.8.0 swift verifiers)
 
@@ -55,37 +60,37 @@ clean:
 
 .venv-frameworks/stamp: pyproject.toml tests/slow/frameworks.txt tests/slow/frameworks-bare.txt
 	$(PYTHON) -m venv .venv-frameworks
-	.venv-frameworks/bin/pip install --quiet torch==2.13.0
-	.venv-frameworks/bin/pip install --quiet --requirement tests/slow/frameworks.txt --editable ".[mlflow]"
-	.venv-frameworks/bin/pip install --quiet --no-deps --ignore-requires-python --requirement tests/slow/frameworks-bare.txt
-	.venv-frameworks/bin/hf download $(MODEL) --include '*.json' --include '*.txt' --include model.safetensors
+	.venv-frameworks/bin/pip $(INSTALL) torch==2.13.0
+	.venv-frameworks/bin/pip $(INSTALL) --requirement tests/slow/frameworks.txt --editable ".[mlflow]"
+	.venv-frameworks/bin/pip $(INSTALL) --no-deps --ignore-requires-python --requirement tests/slow/frameworks-bare.txt
+	for file in $(MODEL_FILES); do .venv-frameworks/bin/hf download --quiet $(MODEL) $$file || exit 1; done
 	touch $@
 
 # These go first on a child's path, over the frameworks' environment.
 .venv-verl-%/stamp: .venv/dev.stamp
-	$(BIN)/pip install --quiet --upgrade --no-deps --target $(@D) verl==$*
+	$(BIN)/pip $(INSTALL) --upgrade --no-deps --target $(@D) verl==$*
 	touch $@
 
 .venv-swift/stamp: .venv/dev.stamp tests/slow/swift.txt
-	$(BIN)/pip install --quiet --upgrade --no-deps --target $(@D) --requirement tests/slow/swift.txt
+	$(BIN)/pip $(INSTALL) --upgrade --no-deps --target $(@D) --requirement tests/slow/swift.txt
 	touch $@
 
 # verifiers needs no torch. Its harness installs these wheels for itself with uv, and the tests have no network.
 .venv-verifiers/stamp: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet verifiers==0.4.0 uv==0.13.15 --editable .
+	$(@D)/bin/pip $(INSTALL) verifiers==0.4.0 uv==0.13.15 --editable .
 	$(@D)/bin/pip download --quiet --dest $(@D)/wheels openai==2.54.0 mcp==2.0.0 httpx httpx2 tenacity certifi
 	touch $@
 
 # The last release that ships W&B's in-memory trace server.
 .venv-weave-server/stamp:
 	$(PYTHON) -m venv .venv-weave-server
-	.venv-weave-server/bin/pip install --quiet 'weave[trace-server]==0.53.12'
+	.venv-weave-server/bin/pip $(INSTALL) 'weave[trace-server]==0.53.12'
 	touch $@
 
 # LiteLLM pins its own openai, so it is kept apart, and its test puts this folder first on a child's path.
 .venv-litellm/stamp: .venv/dev.stamp
-	$(BIN)/pip install --quiet --upgrade --target .venv-litellm litellm==1.114.2
+	$(BIN)/pip $(INSTALL) --upgrade --target .venv-litellm litellm==1.114.2
 	touch $@
 
 # The last MLflow server that takes no OTLP, the first that does, and one that makes no tags from spans.
@@ -94,12 +99,12 @@ clean:
 .venv-mlflow-3.10/stamp: MLFLOW_VERSION := 3.10.1
 $(OLD_MLFLOWS):
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet mlflow==$(MLFLOW_VERSION) 'sqlalchemy<2.1'
+	$(@D)/bin/pip $(INSTALL) mlflow==$(MLFLOW_VERSION) 'sqlalchemy<2.1'
 	touch $@
 
 .venv-logfire/stamp:
 	$(PYTHON) -m venv .venv-logfire
-	.venv-logfire/bin/pip install --quiet logfire
+	.venv-logfire/bin/pip $(INSTALL) logfire
 	touch $@
 
 .peers/stamp:
