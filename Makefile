@@ -8,6 +8,8 @@ MODEL_FILES := config.json generation_config.json model.safetensors tokenizer.js
 	special_tokens_map.json merges.txt vocab.json
 # Tests import few of the peers' modules, and compiling them all would double the time to install them.
 INSTALL := install --quiet --no-compile
+# Otherwise each of the thousands of processes that the tests start would compile its modules anew.
+unexport PYTHONDONTWRITEBYTECODE
 OLD_MLFLOWS := .venv-mlflow-too-old/stamp .venv-mlflow-oldest/stamp .venv-mlflow-3.10/stamp
 FRAMEWORKS := $(patsubst %,.venv-%/stamp,frameworks verl-0.7.1 verl-0.8.0 swift verifiers)
 
