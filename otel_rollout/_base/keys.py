@@ -68,5 +68,10 @@ PID = "process.pid"
 LATE_IDENTITY_SPAN = "identity"
 LATE_IDENTITY = (STEP, VALIDATE, GROUP_ID, ROLLOUT_N, POLICY_VERSION_MIN, POLICY_VERSION_MAX)
 
+# An annotation of this name holds what a person said of its rollout.
+LABEL_SPAN = "label"
+# The start and the end of an imported span whose file had no times. 0 would mean "still open" to some backends.
+UNKNOWN_TIME_NS = 1
+
 # The instrumentation scope of our own spans, and the service's name when the user gives none.
 LIBRARY = "otel_rollout"

@@ -197,6 +197,8 @@ class RunDir:
         self.run_id = path.name
         self.manifest = path / "run.json"
         self.project_file = path / "project.json"
+        # What readers have worked out. It may be deleted at any time.
+        self.cache = path / "cache"
 
     def create(self) -> bool:
         """True for the one process that began the run."""

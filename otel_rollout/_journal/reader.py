@@ -36,6 +36,20 @@ def read_traces(
         return []
 
 
+def read_roots(host: HostDir, segment: Segment, damage: Damage) -> list[SpanRecord]:
+    """Of the rollouts that have ended. The payloads may be templates."""
+    if not segment.compacted:
+        with ignoring(FileNotFoundError), open_raw(segment) as reader:
+            roots = [reader.load(entry) for entry in reader.ended.values() if reader.outline_of_root(entry)]
+            return list(filter(None, roots))
+        segment = host.segment(segment.name)
+    try:
+        return read_compacted(segment, "kind = 'rollout'")
+    except DamagedSegment:
+        damage.add_file(segment)
+        return []
+
+
 def completed(span: SpanRecord, images: ImageReader) -> SpanRecord:
     """With whole payloads, and as many of their images as a payload may hold."""
     span = span.whole()

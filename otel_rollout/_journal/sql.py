@@ -72,9 +72,9 @@ def may_be_damage(error: Exception) -> bool:
     return not isinstance(error, _NOT_DAMAGE) and "Too many open files" not in str(error)
 
 
-def is_damaged(path: Path) -> bool:
+def is_damaged(path: Path, json_columns: Sequence[str] = ("attributes", "details", "resource")) -> bool:
     """Reads the whole file, so it is asked only after a query has failed."""
-    texts = " AND ".join(f"json_valid({name})" for name in ("attributes", "details", "resource"))
+    texts = " AND ".join(f"json_valid({name})" for name in json_columns) or "true"
     try:
         with background_connection() as connection:
             query = f"SELECT bool_and({texts}), max(hash(COLUMNS(*))) FROM read_parquet({file_list([path])})"

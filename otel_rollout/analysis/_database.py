@@ -1,6 +1,7 @@
 """A run as DuckDB views, which every query and the public Run stand on."""
 
 import contextlib
+import hashlib
 import os
 import re
 import tempfile
@@ -15,41 +16,48 @@ from otel_rollout._journal.damage import Damage
 from otel_rollout._journal.formats import open_raw
 from otel_rollout._journal.image_files import ImageReader, image_files
 from otel_rollout._journal.layout import HostDir, RunDir, RunError, Segment
-from otel_rollout._journal.reader import read_traces
-from otel_rollout._journal.span_record import SpanRecord, dump_json
+from otel_rollout._journal.reader import read_roots, read_traces
+from otel_rollout._journal.span_record import SpanRecord
 from otel_rollout._journal.staging import Staging
 from otel_rollout._payload.images import NAME_START
 from otel_rollout._payload.pieces import TemplateParser
-from otel_rollout.analysis import _views
+from otel_rollout.analysis import _transcript_views, _views
 from otel_rollout.analysis._attempts import later_attempts
-from otel_rollout.analysis._messages_view import message_rows
 from otel_rollout.analysis._trace import Trace, build_trace
 
 Row = dict[str, Any]
 Result = TypeVar("Result")
 _ID_LENGTH = 32
-_TRACES_PER_READ = 1000
-_BYTES_PER_READ = 16 << 20
 _IMAGE_NAME = NAME_START.decode()
 
 
 class Database:
-    """Without `live_payloads`, spans that are not compacted yet have no input and output in the views."""
+    """Without `live_payloads`, spans that are not compacted yet have no input and output in the views.
 
-    def __init__(self, run: RunDir, *, live_payloads: bool = False) -> None:
+    `shared` is a connection that several runs use, and the name of this one's schema in it.
+    """
+
+    def __init__(self, run: RunDir, *, live_payloads: bool = False, shared: tuple[Any, str] | None = None) -> None:
+        self._shared = shared
         self.run_id = run.run_id
         self.run_dir = run
         self._scratch = tempfile.TemporaryDirectory(prefix="otel_rollout_")
         self._segments: dict[str, tuple[HostDir, Segment]] = {}
         self._open_outcomes: dict[str, str] = {}
+        self._sizes: dict[str, int] = {}
         self._has_rollouts_table = False
         self.damage = Damage()
         self._images = ImageReader(*run.hosts())
         self._live = self._stage_raw_segments(live_payloads)
+        self.transcripts = _transcript_views.TranscriptViews(self, Path(self._scratch.name))
         self._db = self._connect()
         self._despite_damage(self._create_views)
 
     def _connect(self) -> Any:
+        if self._shared:
+            connection, schema = self._shared[0].cursor(), self._shared[1]
+            connection.execute(f"DROP SCHEMA IF EXISTS {schema} CASCADE; CREATE SCHEMA {schema}; USE {schema}")
+            return connection
         connection = sql.connect(temp_directory=self._scratch.name)
         connection.execute("SET parquet_metadata_cache = true")
         return connection
@@ -60,7 +68,8 @@ class Database:
             return action()
         except (sql.DatabaseError, UnicodeError) as error:
             segments = [each for _, each in self._segments.values() if each.compacted and sql.may_be_damage(error)]
-            if not (damaged := [segment for segment in segments if sql.is_damaged(segment.path)]):
+            damaged = [segment for segment in segments if sql.is_damaged(segment.path)]
+            if not (damaged or (sql.may_be_damage(error) and self.transcripts.drop_damaged())):
                 raise
         for segment in damaged:
             self.damage.add_file(segment)
@@ -115,54 +124,26 @@ class Database:
         for name, query in queries.items():
             self._db.execute(f'CREATE {kind} "{name}" AS {query}')
 
-    def _create_messages(self) -> None:
-        """It takes the message model to read a rollout's calls, so this view is filled from Python."""
-        path = Path(self._scratch.name, "messages.jsonl")
-        longest = 1 << 20
-        with open(path, "wb") as file:
-            for ids in self._rollouts_in_batches():
-                for trace in self._each_trace(ids, images=False):
-                    for row in message_rows(trace):
-                        longest = max(longest, file.write(dump_json(row) + b"\n"))
-        columns = ", ".join(f"{name}: '{kind}'" for name, kind in _views.MESSAGE_COLUMNS.items())
-        self._db.execute(f"""
-            CREATE TABLE messages AS SELECT said.*, {_views.MESSAGE_IDENTITY}
-            FROM read_ndjson({sql.file_list([path])}, columns = {{{columns}}}, maximum_object_size = {2 * longest}) said
-            JOIN (FROM _all WHERE kind = 'rollout') root USING (trace_id)
-            ORDER BY root.start_ns, trace_id, thread, said.position""")
-        path.unlink()
+    def answer(self, action: Callable[[], Result]) -> Result:
+        """Runs a query, first making the views that it names and that are not there yet."""
+        while True:
+            try:
+                return self._despite_damage(action)
+            except sql.UnknownName as error:
+                if (name := missing_view(error)) not in _transcript_views.NAMES:
+                    raise
+                self.make_view(name)
 
-    def _rollouts_in_batches(self) -> Iterator[list[str]]:
-        ids: list[str] = []
-        size = 0
-        for row in self.query("SELECT segment, list(trace_id) AS ids FROM _all WHERE kind = 'rollout' GROUP BY ALL"):
-            with contextlib.suppress(FileNotFoundError):
-                size += self._segments[row["segment"]][1].path.stat().st_size
-            for trace_id in row["ids"]:
-                ids.append(trace_id)
-                if len(ids) >= _TRACES_PER_READ:
-                    yield ids
-                    ids = []
-            if size > _BYTES_PER_READ and ids:
-                yield ids
-                ids, size = [], 0
-        if ids:
-            yield ids
-
-    def _with_messages(self, action: Callable[[], Result]) -> Result:
-        try:
-            return self._despite_damage(action)
-        except sql.UnknownName as error:
-            if not re.search(r"name messages does not exist", str(error), re.IGNORECASE):
-                raise
-        self._create_messages()
-        return self._despite_damage(action)
+    def make_view(self, name: str) -> None:
+        self.query(f'CREATE VIEW IF NOT EXISTS "{name}" AS {self.transcripts.sql_of(name)}')
 
     def _stage_raw_segments(self, payloads: bool) -> Path:
         """One scratch file, shaped like a compacted segment, for all those that are not compacted yet."""
         staging = Staging(Path(self._scratch.name, "live.tsv"))
         for host in self.run_dir.hosts():
             for segment in self.damage.whole_segments(host):
+                with contextlib.suppress(FileNotFoundError):
+                    self._sizes[segment.name] = segment.path.stat().st_size
                 if not segment.compacted:
                     outcome = self._open_outcomes[segment.name] = host.open_outcome(segment)
                     try:
@@ -175,7 +156,7 @@ class Database:
                         segment = host.segment(segment.name)
                 self._segments[segment.name] = (host, segment)
         live = staging.path.with_suffix(".parquet")
-        with self._connect() as connection:
+        with sql.connect(temp_directory=self._scratch.name) as connection:
             connection.execute(f"COPY ({staging.query()}) TO {sql.literal(live)} (FORMAT parquet)")
         staging.path.unlink()
         return live
@@ -191,20 +172,19 @@ class Database:
             self._has_rollouts_table = True
 
     def query(self, query: str, parameters: Sequence[Any] = ()) -> list[Row]:
-        return self._despite_damage(lambda: self._rows(query, parameters))
+        return self.answer(lambda: self._rows(query, parameters))
 
     def _rows(self, query: str, parameters: Sequence[Any] = ()) -> list[Row]:
-        result = self._db.execute(query, parameters or None)
-        names: list[str] = []
-        for name, *_ in result.description or ():
-            names.append(name if name not in names else f"{name}_{len(names)}")
-        return [dict(zip(names, values, strict=True)) for values in result.fetchall()]
+        return rows_of(self._db.execute(query, parameters or None))
+
+    def tuples(self, query: str) -> list[tuple[Any, ...]]:
+        """For answers of many rows, where a dict for each would cost."""
+        return self.answer(lambda: self._db.execute(query).fetchall())
 
     def user_query(self, query: str, parameters: Sequence[Any] = ()) -> list[Row]:
         """For SQL that a user wrote. A view's name stands for all its rows."""
         try:
-            rows = self._with_messages(lambda: self._rows(_as_query(query), parameters))
-            return [{name: self._with_images(value) for name, value in row.items()} for row in rows]
+            return list(map(self.with_images, self.query(as_query(query), parameters)))
         except sql.DatabaseError as error:
             raise RunError(f"{error}\nThe views are {', '.join(_views.VIEWS)}.") from None
 
@@ -212,19 +192,19 @@ class Database:
         return [name for name, *_ in self._db.description or ()]
 
     def dataframe(self, query: str, parameters: Sequence[Any]) -> Any:
-        frame = self._with_messages(lambda: self._db.execute(_as_query(query), parameters or None).df())
+        frame = self.answer(lambda: self._db.execute(as_query(query), parameters or None).df())
         if any(map(image_files, self.run_dir.hosts())):
             for name in frame.select_dtypes(["object", "string"]):
-                frame[name] = frame[name].map(self._with_images)
+                frame[name] = frame[name].map(self.with_images)
         return frame
 
-    def _with_images(self, value: Any) -> Any:
+    def with_images(self, value: Any) -> Any:
         """SQL sees only their names, since an image is stored once for all traces."""
         if isinstance(value, str):
             return self._images.complete(value.encode()).decode() if _IMAGE_NAME in value else value
         if isinstance(value, dict):
-            return {key: self._with_images(item) for key, item in value.items()}
-        return list(map(self._with_images, value)) if isinstance(value, list) else value
+            return {key: self.with_images(item) for key, item in value.items()}
+        return list(map(self.with_images, value)) if isinstance(value, list) else value
 
     def trace(self, trace_id: str) -> Trace:
         """One rollout's, or any other trace's, tree and transcript. The start of an id is enough."""
@@ -241,16 +221,35 @@ class Database:
         return found
 
     def traces(self, trace_ids: Collection[str], images: bool = False) -> dict[str, Trace]:
-        return {trace.trace_id: trace for trace in self._each_trace(trace_ids, images)}
+        rows = self.query(f"SELECT DISTINCT segment FROM _stored WHERE {sql.in_traces(set(trace_ids))}")
+        found = self.traces_in([row["segment"] for row in rows], set(trace_ids), images)
+        return {trace.trace_id: trace for trace in found}
 
-    def _each_trace(self, trace_ids: Collection[str], images: bool) -> Iterator[Trace]:
+    def segment(self, name: str) -> Segment:
+        return self._segments[name][1]
+
+    def size_of(self, segment: str) -> int:
+        """When the run was opened. A file shrinks as its payloads are given up, and a live one grows."""
+        return self._sizes.get(segment, -1)
+
+    def state(self) -> str:
+        """Differs whenever the run's spans do."""
+        return hashlib.sha256(repr((sorted(self._segments), self._sizes)).encode()).hexdigest()
+
+    def compacted_spans(self) -> int:
+        return sum(segment.span_count or 0 for _, segment in self._segments.values())
+
+    def roots_in(self, segment: str) -> list[SpanRecord]:
+        return read_roots(*self._segments[segment], self.damage)
+
+    def traces_in(self, segments: Collection[str], trace_ids: set[str], images: bool = False) -> Iterator[Trace]:
         records: dict[str, list[SpanRecord]] = defaultdict(list)
         open_outcomes = {}
-        for row in self.query(f"SELECT DISTINCT segment FROM _stored WHERE {sql.in_traces(set(trace_ids))}"):
-            for record in read_traces(*self._segments[row["segment"]], set(trace_ids), self.damage, include_open=True):
+        for segment in segments:
+            for record in read_traces(*self._segments[segment], trace_ids, self.damage, include_open=True):
                 records[record.trace_id].append(record)
                 if record.end_ns is None:
-                    open_outcomes[record.span_id] = self._open_outcomes[row["segment"]]
+                    open_outcomes[record.span_id] = self._open_outcomes[segment]
         while records:
             parser = TemplateParser(self._images.complete if images else bytes)
             yield build_trace(records.popitem()[1], open_outcomes, parser)
@@ -266,6 +265,18 @@ class Database:
         self.close()
 
 
-def _as_query(query: str) -> str:
+def rows_of(result: Any) -> list[Row]:
+    names: list[str] = []
+    for name, *_ in result.description or ():
+        names.append(name if name not in names else f"{name}_{len(names)}")
+    return [dict(zip(names, values, strict=True)) for values in result.fetchall()]
+
+
+def missing_view(error: Exception) -> str:
+    found = re.search(r"Table with name (\w+) does not exist", str(error), re.IGNORECASE)
+    return found[1].lower() if found else ""
+
+
+def as_query(query: str) -> str:
     name = query.strip().lower()
     return f'FROM "{name}"' if name in _views.VIEWS else query

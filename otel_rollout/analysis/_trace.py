@@ -127,7 +127,7 @@ def build_trace(
     )
 
 
-def _chat_in(payload: Any) -> list[Message]:
+def chat_in(payload: Any) -> list[Message]:
     messages = payload.get("messages") if isinstance(payload, dict) else payload
     return read_messages(messages) if isinstance(messages, list) and messages and is_message(messages[0]) else []
 
@@ -154,11 +154,11 @@ def _replies(messages: Iterable[Message]) -> set[Any]:
 def _opening_chat(root: Span) -> list[Message]:
     """An open root has no input yet, but the agent's op may have been given the chat."""
     inputs = [child.input for child in root.children[:1] if child.kind == "op" and isinstance(child.input, dict)]
-    return _chat_in(root.input) or next((_chat_in(each) or _chat_in(each.get("raw_prompt")) for each in inputs), [])
+    return chat_in(root.input) or next((chat_in(each) or chat_in(each.get("raw_prompt")) for each in inputs), [])
 
 
 def _entries(root: Span, spans: list[SpanData]) -> list[Entry]:
-    opening, given = _opening_chat(root), _chat_in(root.output)
+    opening, given = _opening_chat(root), chat_in(root.output)
     is_given = root.attributes.get(keys.OUTPUT_GIVEN) or (
         isinstance(root.output, dict) and "response_mask" in root.output
     )

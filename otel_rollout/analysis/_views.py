@@ -51,6 +51,18 @@ FIRST_STEP = f"""
 """
 
 
+def _known(time: str) -> str:
+    return f"nullif({time}, {keys.UNKNOWN_TIME_NS})"
+
+
+_TIMES = f"{_known('start_ns')} AS start_ns, {_known('end_ns')} AS end_ns"
+# A file that has no times has no calls either, so these are not known to be 0.
+_CALL_FIGURES = ", ".join(
+    f"if(_rollouts.start_ns = {keys.UNKNOWN_TIME_NS}, NULL, {name}) AS {name}"
+    for name in ("turns", "llm_s", "tool_s", "reward_s")
+)
+
+
 def completed(
     source: str, run_id_literal: str, sample_type: str, has_late_steps: bool, has_moved: bool, has_attempts: bool
 ) -> str:
@@ -61,7 +73,8 @@ def completed(
     replaced = ", ".join(f"{value} AS {name}" for name, value in columns.items())
     return f"""
         SELECT * REPLACE ({replaced}), {run_id_literal} AS run_id, sample_key::{sample_type} AS sample_index,
-               (end_ns - start_ns) / 1e9 AS duration_s, {"coalesce(later_attempt, 1)" if has_attempts else 1} AS attempt
+               (end_ns - {_known('start_ns')}) / 1e9 AS duration_s,
+               {"coalesce(later_attempt, 1)" if has_attempts else 1} AS attempt
         FROM {source} {"LEFT JOIN _late_steps USING (span_id)" if has_late_steps else ""}
         {"LEFT JOIN _late_identities USING (trace_id)" if has_moved else ""}
         {"LEFT JOIN _later_attempts USING (segment)" if has_attempts else ""}"""
@@ -111,7 +124,7 @@ def busy_seconds(spans: str, by: str) -> str:
         GROUP BY {by}"""
 
 
-_SPAN_COLUMNS = f"""trace_id, span_id, parent_id, name, kind, start_ns, end_ns, duration_s, outcome, step, sample_index,
+_SPAN_COLUMNS = f"""trace_id, span_id, parent_id, name, kind, {_TIMES}, duration_s, outcome, step, sample_index,
            rollout_n, validate, {INPUT} AS input, {OUTPUT} AS output,
            attributes, {SERIES}, attempt, group_id, message, tool_name, error_type,
            input_tokens, output_tokens, coalesce(symbolic, false) AS symbolic,
@@ -216,7 +229,8 @@ def rollouts(directory_literal: str) -> str:
         WHERE kind = 'llm' AND trace_id IN (
             SELECT trace_id FROM _all WHERE kind = 'rollout' AND outcome IN ('open', 'unknown', 'interrupted'))
         GROUP BY trace_id)
-    SELECT * EXCLUDE (redone, retried, {ROOT_TEXTS}, first_input), redone OR retried AS superseded,
+    SELECT * EXCLUDE (redone, retried, {ROOT_TEXTS}, first_input) REPLACE ({_TIMES}, {_CALL_FIGURES}),
+           redone OR retried AS superseded,
            'r1.' || translate(to_base64(encode({ref}::VARCHAR)), '+/', '-_') AS ref, {FIELDS} AS fields,
            {prompt_of(f"coalesce({INPUT}, first_input)")} AS prompt
     FROM _rollouts LEFT JOIN unfinished USING (trace_id)
@@ -251,8 +265,8 @@ STEPS = f"""
     WITH totals AS (
         SELECT step, {SERIES}, count(*) AS rollouts, avg(reward) {SCORED} AS reward_mean, max(attempt) AS attempt,
                arg_max(trace_id, duration_s) FILTER (NOT batch_timed) AS slowest_trace_id,
-               (max(end_ns) - min(start_ns) FILTER (is_latest)) / 1e9 AS rollouts_s,
-               list_sort(list(end_ns) FILTER (end_ns IS NOT NULL AND NOT batch_timed AND is_latest)) AS ends
+               (max(end_ns) - min({_known('start_ns')}) FILTER (is_latest)) / 1e9 AS rollouts_s,
+               list_sort(list(end_ns) FILTER (duration_s IS NOT NULL AND NOT batch_timed AND is_latest)) AS ends
         -- Rollouts with no step are never superseded, but the time between attempts is not theirs.
         FROM (SELECT *, attempt = max(attempt) OVER (PARTITION BY step, {SERIES}) AS is_latest
               FROM _current WHERE NOT validate)
@@ -274,20 +288,36 @@ METRICS = f"""
           FROM _all WHERE kind = 'metrics')
 """
 
-# What the `messages` view takes from each rollout, and from each of its messages.
-MESSAGE_IDENTITY = f"step, sample_index, rollout_n, validate, {SERIES}"
-MESSAGE_COLUMNS = {
-    "trace_id": "VARCHAR",
-    "span_id": "VARCHAR",
-    "thread": "BIGINT",
-    "position": "BIGINT",
-} | dict.fromkeys(("source", "role", "text", "reasoning", "tool_calls"), "VARCHAR")
+LABELS = f"""
+    SELECT trace_id, label.key[{len(keys.ANNOTATION_PREFIX) + 1}:] AS name, arg_max(label.value, annotated_ns) AS value,
+           max(annotated_ns) AS time_ns, {SERIES}
+    FROM (SELECT trace_id, annotated_ns, {SERIES}, unnest(map_entries(attributes::JSON::MAP(VARCHAR, VARCHAR))) AS label
+          FROM _all WHERE kind = 'annotation' AND name = '{keys.LABEL_SPAN}')
+    WHERE starts_with(label.key, '{keys.ANNOTATION_PREFIX}') GROUP BY trace_id, label.key, {SERIES}
+"""
 
-VIEWS = ("spans", "rollouts", "reward_parts", "groups", "steps", "metrics", "messages")
+# A reward op that failed, or whose last call did. One that was tried again with success does not count.
+_FAILED_REWARDS = f"""
+    WITH touched AS MATERIALIZED (
+        SELECT trace_id, span_id, parent_id, name, kind, end_ns, start_ns, {FAILED} AS failed FROM _all
+        WHERE trace_id IN (SELECT trace_id FROM _rare WHERE {FAILED} AND symbolic IS NULL)),
+    last_calls AS (SELECT parent_id AS span_id, arg_max(failed, end_ns) AS call_failed FROM touched GROUP BY ALL)
+    SELECT trace_id FROM touched LEFT JOIN last_calls USING (span_id) WHERE kind = 'reward'
+    GROUP BY trace_id, name HAVING arg_max(failed OR coalesce(call_failed, false), start_ns)"""
+
+FLAGS = f"""
+    SELECT trace_id, unnest(list_concat(coalesce(flags, []), [name FOR name IN [
+               if(hit_length_limit, 'truncated', NULL), if(drift_position IS NOT NULL, 'drift', NULL),
+               if(isfinite(reward) AND trace_id IN ({_FAILED_REWARDS}), 'reward_error', NULL)] IF name IS NOT NULL])
+           ) AS name, {SERIES}
+    FROM _rollouts LEFT JOIN _texts USING (trace_id)
+"""
+
+VIEWS = ("spans", "rollouts", "reward_parts", "groups", "steps", "metrics", "messages", "flags", "labels")
 
 
 def public_views(directory_literal: str) -> dict[str, str]:
-    """All but `messages`, which is made when a query first names it."""
+    """All but `messages` and `flags`, which are made when a query first names them."""
     return {
         "spans": SPANS,
         "rollouts": rollouts(directory_literal),
@@ -295,4 +325,5 @@ def public_views(directory_literal: str) -> dict[str, str]:
         "groups": groups("_rollouts"),
         "steps": STEPS,
         "metrics": METRICS,
+        "labels": LABELS,
     }

@@ -2,6 +2,7 @@
 
 import importlib
 import io
+import keyword
 import sys
 from typing import Any
 
@@ -10,7 +11,8 @@ import click
 from otel_rollout._base.log import is_debugging, printable
 from otel_rollout._journal.layout import RunError
 
-_COMMANDS = ("run", "demo", "doctor", "export", "runs", "summary", "status", "show", "group", "sql", "report")
+_COMMANDS: tuple[str, ...] = ("run", "demo", "doctor", "export", "runs", "summary", "findings", "status", "show", "group")
+_COMMANDS += ("grep", "label", "compare", "sql", "dataset", "import", "report")
 
 
 class _Commands(click.Group):
@@ -26,7 +28,8 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _COMMANDS:
             return None
-        command: click.Command = getattr(importlib.import_module(f"otel_rollout.cli._{cmd_name}"), cmd_name)
+        module = importlib.import_module(f"otel_rollout.cli._{cmd_name}")
+        command: click.Command = getattr(module, cmd_name + "_" * keyword.iskeyword(cmd_name))
         return command
 
     def invoke(self, ctx: click.Context) -> Any:

@@ -1,22 +1,27 @@
 """Printing. A run's text is untrusted, so it reaches the terminal only as plain text with its controls spelled out."""
 
+import contextlib
 import decimal
 import functools
 import json
 import math
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import click
 from rich import box
 from rich.console import Console
+from rich.progress import Progress
 from rich.style import Style
 from rich.table import Table
 from rich.text import Text
 
 from otel_rollout._base.log import printable
 from otel_rollout._payload.walk import non_finite_name
+
+_PROGRESS_LINE_S = 5
 
 
 def console() -> Console:
@@ -71,6 +76,24 @@ def table_of(title: str, columns: Mapping[str, str], rows: Sequence[Mapping[str,
     filled = {heading: key for heading, key in columns.items() if any(row.get(key) is not None for row in rows)}
     if rows:
         table(title, list(filled), ([row.get(key) for key in filled.values()] for row in rows))
+
+
+@contextlib.contextmanager
+def progress_bar(label: str) -> Iterator[Callable[[float, float], None]]:
+    """Gives a function that takes how much is done, and of how much. A log gets a line now and then."""
+    stderr = Console(stderr=True)
+    told_at = time.monotonic()
+
+    def update(done: float, total: float) -> None:
+        nonlocal told_at
+        bars.update(bar, completed=done, total=total, visible=True)
+        if not stderr.is_terminal and time.monotonic() - told_at > _PROGRESS_LINE_S:
+            told_at = time.monotonic()
+            click.echo(f"{label}: {done / (total or 1):.0%}", err=True)
+
+    with Progress(console=stderr, transient=True, disable=not stderr.is_terminal) as bars:
+        bar = bars.add_task(label, visible=False)
+        yield update
 
 
 def _strict(value: Any) -> Any:

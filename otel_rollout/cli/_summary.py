@@ -8,12 +8,14 @@ from otel_rollout._journal.layout import RunDir
 from otel_rollout.analysis._database import Database
 from otel_rollout.analysis._queries.summary import step_key, summarise
 from otel_rollout.analysis._report.data import evenly
+from otel_rollout.cli._findings import print_findings
 from otel_rollout.cli._options import json_option, reads_run
 from otel_rollout.cli._output import as_text, line, print_json, table, table_of
 
 _STEPS_SHOWN = 25
 _PARTS_SHOWN = 4
 _LISTED = 10
+_FINDINGS_SHOWN = 3
 
 
 def _print_steps(title: str, steps: list[dict[str, Any]], by: str | None) -> None:
@@ -44,6 +46,13 @@ def _print_steps(title: str, steps: list[dict[str, Any]], by: str | None) -> Non
 
 def print_summary(found: dict[str, Any]) -> None:
     line(f"Run {found['run_id']}", "bold")
+    if top := found["findings"][:_FINDINGS_SHOWN]:
+        line("\nFindings", "bold")
+        print_findings(top)
+    if more := len(found["findings"]) - len(top):
+        line(f"`otel-rollout findings` lists {more} more, and the rollouts that show each.", "dim")
+    if found["findings_note"]:
+        line(found["findings_note"], "dim")
     _print_steps("Training", found["steps"], found["by"])
     _print_steps("Validation", found["validation"], found["by"])
     if not found["steps"] and not found["validation"]:
@@ -57,10 +66,11 @@ def print_summary(found: dict[str, Any]) -> None:
     columns = {name: name for name in ("kind", "name", "error", "count")}
     table_of("Failures", columns | {"first message": "first_message", "first trace": "first_trace_id"}, failures)
     if found["phases"]:
-        table("Time by phase", ["phase", "seconds"], list(found["phases"].items())[: 2 * _LISTED])
-    if found["verdicts"]:
+        outside = [] if found["outside_phases_s"] is None else [("(outside any phase)", found["outside_phases_s"])]
+        table("Time by phase", ["phase", "seconds"], [*list(found["phases"].items())[: 2 * _LISTED], *outside])
+    if verdicts := [each for each in found["verdicts"] if each not in {finding["text"] for finding in top}]:
         line("\nVerdicts", "bold")
-    for verdict in found["verdicts"]:
+    for verdict in verdicts:
         line(f"- {' '.join(verdict.splitlines())}")
 
 
@@ -70,7 +80,7 @@ def print_summary(found: dict[str, Any]) -> None:
 @click.option("--step", type=int, help="Only this step.")
 @click.option("--by", metavar="FIELD", help="Split the steps by one of the rollouts' fields, such as data_source.")
 def summary(run_dir: RunDir, as_json: bool, step: int | None, by: str | None) -> None:
-    """Rewards, failures and time by step, then verdicts in plain words."""
+    """The worst findings, then rewards, failures and time by step."""
     with Database(run_dir) as run:
         found = summarise(run, step, by)
     (print_json if as_json else print_summary)(found)

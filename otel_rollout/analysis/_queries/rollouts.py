@@ -5,6 +5,7 @@ import contextlib
 
 import orjson
 
+from otel_rollout._base import keys
 from otel_rollout._delivery.progress import all_progress
 from otel_rollout._journal.layout import RunDir, RunError
 from otel_rollout._journal.sql import literal
@@ -21,7 +22,7 @@ _ORDERS = {
     "worst": f"{_WITH_REWARDS} ORDER BY isfinite(reward), reward, failed DESC NULLS LAST",
     "best": f"{_WITH_REWARDS} WHERE isfinite(reward) ORDER BY reward DESC, failed NULLS FIRST",
     # One that is still running may be the slowest of all.
-    "slowest": """WHERE batch_timed IS NOT true
+    "slowest": f"""WHERE batch_timed IS NOT true AND start_ns <> {keys.UNKNOWN_TIME_NS}
         ORDER BY coalesce(duration_s, (epoch_us(now()) * 1000 - start_ns) / 1e9) DESC""",
 }
 PICKS = tuple(_ORDERS)

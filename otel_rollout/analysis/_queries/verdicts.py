@@ -8,6 +8,7 @@ from typing import NamedTuple
 from otel_rollout._journal.sql import in_traces
 from otel_rollout._journal.table import INPUT
 from otel_rollout.analysis._database import Database, Row
+from otel_rollout.analysis._finding import EXAMPLES, IS_BROKEN, NOTE, WASTES, Finding
 from otel_rollout.analysis._views import FAILED, SET_NAME, prompt_of, same
 
 _STEPS_NAMED = 5
@@ -24,7 +25,8 @@ class Wait(NamedTuple):
 
 
 def place(row: Row) -> str:
-    return f"{'trial ' + row['trial'] + ', ' if row['trial'] else ''}step {row['step']}"
+    step = "no step" if row["step"] is None else f"step {row['step']}"
+    return f"{'trial ' + row['trial'] + ', ' if row['trial'] else ''}{'validation at ' * bool(row.get('validate'))}{step}"
 
 
 def identity(row: Row) -> str:
@@ -89,7 +91,7 @@ def _waits_in_the_middle(run: Database, timed: str) -> Iterator[Wait]:
         yield Wait(row["trace_id"], row["alone_s"], row["step"])
 
 
-def _stragglers(run: Database, chosen: str) -> Iterator[str]:
+def _stragglers(run: Database, chosen: str) -> Iterator[Finding]:
     timed = f"(FROM _current WHERE NOT validate AND NOT batch_timed AND end_ns IS NOT NULL AND {chosen})"
     waits = list(_waits_at_the_end(run, timed))
     named = {wait.trace_id for late in waits for wait in late}
@@ -97,10 +99,12 @@ def _stragglers(run: Database, chosen: str) -> Iterator[str]:
     waits.sort(key=lambda late: -late[0].seconds)
     yield from _describe_waits(run, waits[:_STEPS_NAMED])
     if len(waits) > _STEPS_NAMED:
-        yield f"{len(waits) - _STEPS_NAMED} more steps waited for stragglers; `summary --step N` names them"
+        rest = [late[0].trace_id for late in waits[_STEPS_NAMED:]]
+        text = f"{len(rest)} more steps waited for stragglers; `summary --step N` names them"
+        yield Finding("straggler", text, WASTES, None, len(rest), rest[:EXAMPLES])
 
 
-def _describe_waits(run: Database, waits: list[list[Wait]]) -> Iterator[str]:
+def _describe_waits(run: Database, waits: list[list[Wait]]) -> Iterator[Finding]:
     spans = defaultdict(list)
     named = {wait.trace_id for late in waits for wait in late[:_STRAGGLERS_NAMED]}
     columns = "trace_id, span_id, parent_id, name, tool_name, duration_s, trial, step, sample_index, rollout_n"
@@ -113,12 +117,15 @@ def _describe_waits(run: Database, waits: list[list[Wait]]) -> Iterator[str]:
         for trace_id, wait_s, _ in late[:_STRAGGLERS_NAMED]:
             cause = _longest_own_time(spans[trace_id])
             took = f"{_span_name(cause)} took {cause['duration_s']:.1f} s"
-            yield f"{place(cause)} waited {wait_s:.1f} s for {identity(cause)}: {took}"
+            text = f"{place(cause)} waited {wait_s:.1f} s for {identity(cause)}: {took}"
+            yield Finding("straggler", text, WASTES, cause["step"], 1, [trace_id])
         if len(late) > _STRAGGLERS_NAMED:
-            yield f"{place(cause)} also waited for {len(late) - _STRAGGLERS_NAMED} more rollouts"
+            rest = [wait.trace_id for wait in late[_STRAGGLERS_NAMED:]]
+            text = f"{place(cause)} also waited for {len(rest)} more rollouts"
+            yield Finding("straggler", text, WASTES, cause["step"], len(rest), rest[:EXAMPLES])
 
 
-def _lowest_reward(run: Database, chosen: str) -> Iterator[str]:
+def _lowest_reward(run: Database, chosen: str) -> Iterator[Finding]:
     scored = f"FROM _current WHERE NOT validate AND isfinite(reward) AND {chosen}"
     for worst in run.query(f"""
         SELECT *, (SELECT count(*) {scored} AND reward = (SELECT min(reward) {scored})) AS tied {scored}
@@ -129,53 +136,69 @@ def _lowest_reward(run: Database, chosen: str) -> Iterator[str]:
         failed = f"FROM _rare WHERE {in_traces({worst['trace_id']})} AND {FAILED} ORDER BY end_ns LIMIT 1"
         for cause in run.query(f"SELECT name, tool_name, message {failed}") if worst["failed_spans"] else ():
             verdict += f": {_span_name(cause)} failed with {cause['message'][:200]}"
-        yield verdict
+        yield Finding("lowest_reward", verdict, NOTE, worst["step"], worst["tied"], [worst["trace_id"]])
 
 
-_FLAGS = {
-    "drift_position IS NOT NULL": "had retokenisation drift (a turn did not begin with the last one's tokens)",
-    "hit_length_limit": "hit the length limit",
-    "staleness > 0": "used stale weights",
-    "NOT isfinite(reward)": "had a reward of NaN or infinity, which is left out of the means",
-    "reward IS NULL AND end_ns IS NOT NULL": "had no reward, and so no part in the means",
-    "outcome = 'interrupted'": "got interrupted by the end of a process",
-    "end_ns IS NULL": "had not ended; `otel-rollout status` says where they are",
+_STATES = {
+    "drift": (
+        "drift_position IS NOT NULL",
+        "had retokenisation drift (a turn did not begin with the last one's tokens)",
+        IS_BROKEN,
+    ),
+    "truncated": ("hit_length_limit", "hit the length limit", IS_BROKEN),
+    "stale_weights": ("staleness > 0", "used stale weights", NOTE),
+    "invalid_reward": (
+        "NOT isfinite(reward)",
+        "had a reward of NaN or infinity, which is left out of the means",
+        IS_BROKEN,
+    ),
+    "no_reward": ("reward IS NULL AND end_ns IS NOT NULL", "had no reward, and so no part in the means", NOTE),
+    "interrupted": ("outcome = 'interrupted'", "got interrupted by the end of a process", IS_BROKEN),
+    "open": ("end_ns IS NULL", "had not ended; `otel-rollout status` says where they are", NOTE),
 }
 
 
-def _flags(run: Database, chosen: str) -> Iterator[str]:
-    for condition, meaning in _FLAGS.items():
-        for row in run.query(f"""
-            SELECT count(*) OVER () AS count, trial, step, sample_index, rollout_n, drift_position, staleness
-            FROM _current WHERE {condition} AND {chosen} ORDER BY start_ns LIMIT 1"""):
-            detail = f", at token {row['drift_position']}" if condition.startswith("drift") else ""
-            detail += f", {row['staleness']} behind" if condition.startswith("staleness") else ""
+def _states(run: Database, chosen: str) -> Iterator[Finding]:
+    for check, (condition, meaning, rank) in _STATES.items():
+        rows = run.query(f"""
+            SELECT count(*) OVER () AS count, sum(validate::INT) OVER () AS in_validation, trace_id, trial, step,
+                   validate, sample_index, rollout_n, drift_position, staleness
+            FROM _current WHERE {condition} AND {chosen} ORDER BY start_ns LIMIT {EXAMPLES}""")
+        for row in rows[:1]:
+            detail = f", at token {row['drift_position']}" if check == "drift" else ""
+            detail += f", {row['staleness']} behind" if check == "stale_weights" else ""
             count = f"{row['count']} rollout{'s' if row['count'] > 1 else ''}"
-            yield f"{count} {meaning}; the first is {place(row)}, {identity(row)}{detail}"
+            count += f" ({row['in_validation']} in validation)" if row["in_validation"] and row["count"] > 1 else ""
+            text = f"{count} {meaning}; the first is {place(row)}, {identity(row)}{detail}"
+            yield Finding(check, text, rank, row["step"], row["count"], [each["trace_id"] for each in rows])
 
 
-def _superseded(run: Database, chosen: str) -> Iterator[str]:
+def _superseded(run: Database, chosen: str) -> Iterator[Finding]:
     if steps := [row["step"] for row in run.query(f"SELECT DISTINCT step FROM _redone WHERE {chosen} ORDER BY step")]:
         which = f"step {steps[0]} was" if len(steps) == 1 else f"{len(steps)} steps from {steps[0]} to {steps[-1]} were"
-        yield f"{which} done again after a restart; the earlier attempt is superseded, and only the latest counts here"
+        text = f"{which} done again after a restart; the earlier attempt is superseded, and only the latest counts here"
+        yield Finding("superseded", text, NOTE, steps[0], len(steps))
     if count := run.query(
         f"SELECT count(*) AS n FROM _rare SEMI JOIN _retried USING (trace_id) WHERE kind = 'rollout' AND {chosen}"
     )[0]["n"]:
-        yield f"{count} failed rollout{'s were' if count > 1 else ' was'} retried, and only the last try counts here"
+        text = f"{count} failed rollout{'s were' if count > 1 else ' was'} retried, and only the last try counts here"
+        yield Finding("superseded", text, NOTE, None, count)
 
 
-def _mixed_groups(run: Database, chosen: str) -> Iterator[str]:
+def _mixed_groups(run: Database, chosen: str) -> Iterator[Finding]:
     group = f"experiment_name, trial, step, validate, group_id, attempt, {SET_NAME}"
     advice = "If these are different prompts, give each its own sample_index or group_id"
     numbered = run.query(f"""
-        SELECT trial, step, any_value(sample_index) AS sample_index, count(*) OVER () AS count FROM _current
+        SELECT trial, step, validate, any_value(sample_index) AS sample_index, count(*) OVER () AS count,
+               [min(trace_id), max(trace_id)] AS ids FROM _current
         WHERE {chosen} GROUP BY {group} HAVING count(rollout_n) > count(DISTINCT rollout_n) ORDER BY step LIMIT 1""")
     for row in numbered:
-        yield (
+        text = (
             f"{row['count']} group{'s have' if row['count'] > 1 else ' has'} the same rollout_n more than once, from a "
             f"retry or from two prompts under one index; the first is {place(row)}, sample {row['sample_index']}. "
             f"{advice}"
         )
+        yield Finding("mixed_group", text, IS_BROKEN, row["step"], row["count"], row["ids"])
     # Reading every prompt would be slow, and data sets that share their indices do so in most steps.
     (ends,) = run.query(f"SELECT min(step) AS first, max(step) AS last FROM _current WHERE NOT validate AND {chosen}")
     in_steps = "step IS NULL" if ends["first"] is None else f"step IN ({ends['first']}, {ends['last']})"
@@ -183,24 +206,40 @@ def _mixed_groups(run: Database, chosen: str) -> Iterator[str]:
         ()
         if numbered
         else run.query(f"""
-        SELECT trial, step, any_value(sample_index) AS sample_index FROM _all WHERE kind = 'rollout' AND {in_steps}
+        SELECT trial, step, validate, any_value(sample_index) AS sample_index, [min(trace_id), max(trace_id)] AS ids
+        FROM _all WHERE kind = 'rollout' AND {in_steps}
         GROUP BY {group} HAVING count(DISTINCT {prompt_of(INPUT, 100_000)}) > 1 ORDER BY step LIMIT 1""")
     ):
         where = f"{place(row)}, sample {row['sample_index']}"
-        yield f"the group of {where} mixes rollouts with different first user messages. {advice}"
+        text = f"the group of {where} mixes rollouts with different first user messages. {advice}"
+        yield Finding("mixed_group", text, IS_BROKEN, row["step"], 1, row["ids"])
 
 
-def verdicts(run: Database, chosen: str, steps: list[Row]) -> list[str]:
-    found = [*_stragglers(run, chosen), *_lowest_reward(run, chosen), *_flags(run, chosen)]
-    found += [*_superseded(run, chosen), *_mixed_groups(run, chosen)]
+def _flat_groups(run: Database, chosen: str, steps: list[Row]) -> Iterator[Finding]:
     if flat := sum(step["zero_variance_groups"] for step in steps):
+        last = max((step["step"] for step in steps if step["zero_variance_groups"] and step["step"]), default=None)
+        rows = run.query(f"""
+            SELECT min(trace_id) AS id FROM _current WHERE NOT validate AND isfinite(reward) AND {chosen}
+            AND {"true" if last is None else f"step = {last:d}"} GROUP BY {_STEP}, group_id
+            HAVING count(*) > 1 AND min(reward) = max(reward) ORDER BY id LIMIT {EXAMPLES}""")
         groups = sum(step["groups"] for step in steps)
-        found.append(f"{flat} of {groups} groups gave all their rollouts the same reward, and so taught nothing")
+        text = f"{flat} of {groups} groups gave all their rollouts the same reward, and so taught nothing"
+        rank = IS_BROKEN if flat >= groups / 2 else WASTES
+        yield Finding("flat_groups", text, rank, None, flat, [row["id"] for row in rows], flat / groups)
+
+
+def _gaps(run: Database, chosen: str) -> Iterator[Finding]:
     if run.query(f"SELECT 1 FROM _current WHERE batch_timed AND {chosen} LIMIT 1"):
-        found.append("generation was batched: a rollout's time is its batch's, so no straggler can be named")
+        yield Finding("batched", "generation was batched: a rollout's time is its batch's, so no straggler can be named")
     if dropped := sum(host.dropped_spans() for host in run.run_dir.hosts()):
-        found.append(f"{dropped} spans were dropped because the disk could not be written; these figures lack them")
+        text = f"{dropped} spans were dropped because the disk could not be written; these figures lack them"
+        yield Finding("lost_spans", text, IS_BROKEN, None, dropped)
     if damaged := run.damage.count():
         names = ", ".join(path.name for path in list(run.damage.records)[:5])
-        found.append(f"{damaged} records are damaged on disk, in {names}; these figures lack them")
-    return found
+        text = f"{damaged} records are damaged on disk, in {names}; these figures lack them"
+        yield Finding("lost_spans", text, IS_BROKEN, None, damaged)
+
+
+def verdicts(run: Database, chosen: str, steps: list[Row]) -> list[Finding]:
+    found = [*_stragglers(run, chosen), *_lowest_reward(run, chosen), *_states(run, chosen), *_superseded(run, chosen)]
+    return [*found, *_mixed_groups(run, chosen), *_flat_groups(run, chosen, steps), *_gaps(run, chosen)]

@@ -1,0 +1,93 @@
+"""Tables that take Python to make, kept in the run's `cache` folder with one file for each segment."""
+
+import contextlib
+import hashlib
+import os
+import shutil
+import time
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from otel_rollout._journal import sql
+from otel_rollout._journal.files import names_in, scratch_path
+from otel_rollout._journal.span_record import dump_json
+
+# Raise it when the same spans would give other rows or findings.
+VERSION = 1
+# Another reader may still be using a file that is out of date for this one.
+_GRACE_S = 600
+
+
+class Part(NamedTuple):
+    segment: str
+    # Changes whenever the part's rows might.
+    state: str
+    rollouts: int
+
+    @property
+    def file_name(self) -> str:
+        return f"{self.segment}.{hashlib.sha256(f'{VERSION} {self.state}'.encode()).hexdigest()[:16]}.parquet"
+
+
+class CachedTable:
+    """The files of a run that cannot be written to stay in `scratch`."""
+
+    def __init__(self, name: str, columns: Mapping[str, str], cache: Path, scratch: Path) -> None:
+        self._columns = columns
+        self._kept, self._scratch = cache / name, scratch / name
+
+    def _files(self) -> dict[str, Path]:
+        return {name: folder / name for folder in (self._scratch, self._kept) for name in names_in(folder)}
+
+    def missing(self, parts: Iterable[Part]) -> list[Part]:
+        there = self._files()
+        return [part for part in parts if part.file_name not in there]
+
+    def query(self, parts: list[Part], rows_of: Callable[[Part], Iterable[Mapping[str, Any]]]) -> str:
+        """Makes the files that are missing, and returns the SQL that reads them all."""
+        if not parts:
+            return f"SELECT {', '.join(f'NULL::{kind} AS {name}' for name, kind in self._columns.items())} LIMIT 0"
+        self._scratch.mkdir(exist_ok=True)
+        with sql.connect(threads=1) as connection:
+            for part in self.missing(parts):
+                self._write(connection, rows_of(part), self._scratch / part.file_name)
+                self._keep(self._scratch / part.file_name)
+        files = self._files()
+        wanted = [files.pop(part.file_name) for part in parts]
+        for stale in files.values():
+            with contextlib.suppress(OSError):
+                if time.time() - stale.stat().st_mtime > _GRACE_S:
+                    stale.unlink()
+        return f"FROM read_parquet({sql.file_list(wanted)})"
+
+    def drop_damaged(self) -> bool:
+        damaged = [path for path in self._files().values() if sql.is_damaged(path, json_columns=())]
+        for path in damaged:
+            path.unlink()
+        return bool(damaged)
+
+    def _write(self, connection: Any, rows: Iterable[Mapping[str, Any]], target: Path) -> None:
+        lines, longest = scratch_path(target), 1 << 20
+        with open(lines, "wb") as file:
+            for row in rows:
+                longest = max(longest, file.write(dump_json(row) + b"\n"))
+        columns = ", ".join(f"{name}: '{kind}'" for name, kind in self._columns.items())
+        options = f"columns = {{{columns}}}, maximum_object_size = {2 * longest}"
+        connection.execute(f"""
+            COPY (FROM read_ndjson({sql.file_list([lines])}, {options})) TO {sql.literal(target)}
+            (FORMAT parquet, COMPRESSION zstd, COMPRESSION_LEVEL 1)""")
+        lines.unlink()
+
+    def _keep(self, made: Path) -> None:
+        draft = scratch_path(self._kept / made.name)
+        with contextlib.suppress(OSError):
+            # Not with `parents`: a run that was deleted must stay so.
+            self._kept.parent.mkdir(exist_ok=True)
+            self._kept.mkdir(exist_ok=True)
+            try:
+                shutil.copyfile(made, draft)
+                os.replace(draft, self._kept / made.name)
+            finally:
+                draft.unlink(missing_ok=True)
+            made.unlink()

@@ -1,0 +1,68 @@
+"""Runs the checks on a run, keeps their answer, and puts all findings in order."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterable, Iterator
+
+from otel_rollout._journal.files import read_json, write_json
+from otel_rollout.analysis._cache import VERSION
+from otel_rollout.analysis._database import Database
+from otel_rollout.analysis._finding import Finding
+from otel_rollout.analysis._findings import trends
+from otel_rollout.analysis._findings.flags import flag_findings, flagged
+from otel_rollout.analysis._findings.onset import onsets, with_any_onset
+from otel_rollout.analysis._findings.prompts import solved_or_not
+from otel_rollout.analysis._findings.series import all_series
+
+# A flag's finding says all that these verdicts do, and more.
+_FLAG_VERDICTS = ("drift", "truncated")
+# Beyond these a command that should be quick does not look for findings itself.
+_QUICK_UNREAD, _QUICK_TOTAL_SPANS = 20_000, 500_000
+
+
+def _about_learning(run: Database) -> Iterator[Finding]:
+    everything = list(all_series(run))
+    run.query("CREATE TABLE IF NOT EXISTS _flags AS FROM flags")
+    told_falls = set()
+    for series in everything:
+        yield from flag_findings(series)
+        if not series.is_validation:
+            yield from onsets(series)
+            validations = [each for each in everything if each.number == series.number and each.is_validation]
+            for finding in trends.parts_diverge(series, validations):
+                told_falls |= {each for each in validations if f"the {each.name} reward fell" in finding.text}
+                yield finding
+            yield from trends.length_drift(series, f"{flagged('repetition', 'garbled')} OR {with_any_onset()}")
+            yield from solved_or_not(series)
+    for series in everything:
+        yield from trends.regression(series, whole_fall_is_told=series in told_falls)
+
+
+def kept_findings(run: Database) -> tuple[list[Finding], bool] | None:
+    """Those of the last search, and whether the run is still as it was then."""
+    kept = read_json(run.run_dir.cache / "findings.json")
+    if kept.get("version") != VERSION:
+        return None
+    return [Finding(**each) for each in kept["findings"]], kept["state"] == run.state()
+
+
+def learning_findings(run: Database) -> list[Finding]:
+    if (kept := kept_findings(run)) and kept[1]:
+        return kept[0]
+    found = list(_about_learning(run))
+    with contextlib.suppress(OSError):
+        run.run_dir.cache.mkdir(exist_ok=True)
+        stored = {"version": VERSION, "state": run.state(), "findings": list(map(dataclasses.asdict, found))}
+        write_json(run.run_dir.cache / "findings.json", stored)
+    return found
+
+
+def is_quick(run: Database) -> bool:
+    if (kept := kept_findings(run)) and kept[1]:
+        return True
+    return run.compacted_spans() <= _QUICK_TOTAL_SPANS and run.transcripts.unread_rollouts() <= _QUICK_UNREAD
+
+
+def in_order(learning: list[Finding] | None, verdicts: Iterable[Finding], others: Iterable[Finding] = ()) -> list[Finding]:
+    rest = [each for each in verdicts if learning is None or each.check not in _FLAG_VERDICTS]
+    return sorted([*(learning or ()), *others, *rest], key=lambda each: (each.rank, -each.weight))

@@ -1,0 +1,92 @@
+"""The `onset` check: a phrase, a piece of code or a tool call that was rare in the policy's output and became common."""
+
+from collections.abc import Iterator
+
+from otel_rollout._journal.sql import literal
+from otel_rollout.analysis._finding import CHANGES, EXAMPLES, LEARNS_A_TRICK, Finding, percent, quoted, step_range
+from otel_rollout.analysis._findings.other_causes import PromptMix, goes_with
+from otel_rollout.analysis._findings.phrases import Phrase, Rise, rises, whole_phrase
+from otel_rollout.analysis._findings.ramp import fit_ramp
+from otel_rollout.analysis._findings.sample import Sample, share_of
+from otel_rollout.analysis._findings.series import Series
+from otel_rollout.analysis._findings.siblings import contest
+
+_MOST_ONSETS, _MOST_COUNTED = 5, 10
+_RARE, _COMMON, _GROWTH = 0.15, 0.15, 3
+_HAS_PHRASE = "trace_id IN (SELECT trace_id FROM _with_phrase WHERE pattern = {})"
+
+
+def with_any_onset() -> str:
+    return "trace_id IN (SELECT trace_id FROM _with_phrase WHERE is_onset)"
+
+
+def _comes_with_length(sample: Sample, rise: Rise) -> bool:
+    """Every word is in more of the texts once they are longer."""
+    early, late = ([len(text.written) for text in sample.members(each)] for each in (rise.before, rise.after))
+    ratio = max(sum(late) * len(early) / max(sum(early) * len(late), 1), 1)
+    # One that was never seen may just have been too rare for the sample.
+    share = ((rise.having & rise.before).bit_count() + 1) / (len(early) + 1)
+    return ratio > 1.3 and share_of(rise.having, rise.after) < min(2.5 * (1 - (1 - share) ** ratio), 0.9)
+
+
+def _measured(series: Series, phrase: Phrase, last_step: int) -> Finding | None:
+    """On all the rollouts, not just the sample's."""
+    pattern = literal(phrase.pattern)
+    series.run.query(f"""
+        INSERT INTO _with_phrase SELECT trace_id, {pattern}, false FROM _texts
+        WHERE regexp_matches(written, {pattern}) AND trace_id IN (SELECT trace_id FROM {series.rollouts})""")
+    has_phrase = _HAS_PHRASE.format(pattern)
+    rows = series.run.tuples(f"""
+        SELECT step, count(*) FILTER ({has_phrase}), count(*) FROM {series.rollouts}
+        WHERE step IS NOT NULL AND characters IS NOT NULL GROUP BY step ORDER BY step""")
+    steps, counts, totals = map(list, zip(*rows, strict=True))
+    end = steps.index(last_step) + 1
+    begin, top = fit_ramp(counts[:end], totals[:end])
+
+    def share(first: int, stop: int) -> float:
+        return float(sum(counts[first:stop]) / sum(totals[first:stop]))
+
+    def told(first: int, stop: int) -> str:
+        return f"in {step_range(steps[first], steps[stop - 1])}"
+
+    before, after = share(0, begin), share(top, end)
+    if before > _RARE or after < max(_COMMON, _GROWTH * before):
+        return None
+    series.run.query(f"UPDATE _with_phrase SET is_onset = true WHERE pattern = {pattern}")
+    against = contest(series, has_phrase)
+    text = (
+        f"{series.prefix}from step {steps[begin]} the policy took up {quoted(phrase.text, 160)}, which went from "
+        f"{percent(before)} of rollouts {told(0, begin)} to {percent(after)} {told(top, end)}"
+    )
+    text += f" and back to {percent(share(end, len(steps)))} {told(end, len(steps))}" if steps[end:] else ""
+    examples = list(dict.fromkeys([*against.pair, *series.examples(has_phrase, "step DESC, reward DESC")]))
+    details = {
+        "phrase": phrase.text,
+        "share_before": before,
+        "share_after": after,
+        "rewarded": against.verdict > 0,
+        "reward_difference": against.difference if against.groups else None,
+        "pair": against.pair,
+    }
+    rank, weight = (LEARNS_A_TRICK, after * against.difference) if against.verdict > 0 else (CHANGES, after)
+    return Finding("onset", f"{text}; {against}", rank, steps[begin], sum(counts), examples[:EXAMPLES], weight, details)
+
+
+def onsets(series: Series) -> Iterator[Finding]:
+    series.run.query("CREATE TABLE IF NOT EXISTS _with_phrase (trace_id VARCHAR, pattern VARCHAR, is_onset BOOLEAN)")
+    if len(series.steps) < 2 or len((sample := Sample(series)).windows) < 2:
+        return
+    mix = PromptMix(sample)
+    # The words of loops and of garbled text are told of as those.
+    known = [each for is_broken, each in sample.sets_by(lambda text: text.is_broken).items() if is_broken]
+    found, counted = 0, 0
+    for rise in rises(sample):
+        if any(goes_with(rise, each) for each in known) or _comes_with_length(sample, rise) or mix.explains(rise):
+            continue
+        phrase = whole_phrase(sample, rise)
+        known.append(phrase.having if phrase else rise.having)
+        if phrase and (finding := _measured(series, phrase, sample.members(rise.after)[-1].step)):
+            found += 1
+            yield finding
+        if found == _MOST_ONSETS or (counted := counted + 1) == _MOST_COUNTED:
+            return

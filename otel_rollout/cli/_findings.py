@@ -1,0 +1,52 @@
+"""`otel-rollout findings`"""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from otel_rollout._journal.layout import RunDir
+from otel_rollout.analysis._database import Database
+from otel_rollout.analysis._findings.user_checks import checks_in
+from otel_rollout.analysis._queries.summary import all_findings
+from otel_rollout.cli._options import json_option, reads_run
+from otel_rollout.cli._output import line, print_json, progress_bar
+
+
+def evidence(finding: dict[str, Any]) -> str:
+    if pair := finding.get("pair"):
+        return f"with it: {pair[0][:12]}; its sibling without it: {pair[1][:12]}"
+    return ", ".join(trace_id[:12] for trace_id in finding["trace_ids"][:5])
+
+
+def print_findings(found: Sequence[dict[str, Any]], with_evidence: bool = False) -> None:
+    for finding in found:
+        line(" ".join(f"- {finding['check']}: {finding['text']}".splitlines()))
+        if with_evidence and finding["trace_ids"]:
+            line(" ".join(f"    {evidence(finding)}".splitlines()), "dim")
+
+
+@click.command()
+@reads_run
+@json_option
+@click.option(
+    "--check",
+    "files",
+    multiple=True,
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="A Python file with checks of your own.",
+)
+def findings(run_dir: RunDir, as_json: bool, files: tuple[Path, ...]) -> None:
+    """What went wrong with the learning, worst first, with the rollouts that show it."""
+    checks = {name: check for path in files for name, check in checks_in(path).items()}
+    with Database(run_dir) as run, progress_bar("Reading transcripts") as run.transcripts.on_progress:
+        found = all_findings(run, checks)
+    if as_json:
+        print_json(found)
+        return
+    print_findings(found, with_evidence=True)
+    if any(finding["trace_ids"] for finding in found):
+        line("\n`otel-rollout show ID` prints a rollout.", "dim")
+    elif not found:
+        line(f"Nothing was found in run {run_dir.run_id}.")
