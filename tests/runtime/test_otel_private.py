@@ -36,7 +36,7 @@ def recorded(calls, sampler):
             assert isinstance(span, otel_private.LazySpan) == (not sampler)
             for name, *arguments in calls:
                 (set_reward if name == "reward" else getattr(span, name))(*arguments)
-            rollout_trace_op(abs)(-1)
+            rollout_trace_op(lambda x: abs(x), name="abs")(-1)
     events = [[(event["name"], event["attributes"]) for event in each.events] for each in captured.spans]
     stored = [
         (each.name, each.outcome, each.attributes, each.links, each.input, each.output) for each in captured.spans
@@ -70,7 +70,7 @@ def test_a_renamed_private_name_costs_nothing(work, name):
         with rollout_trace_attr(1):
             set_reward(1)
             trace.get_current_span().add_event("seen")
-            rollout_trace_op(abs)(-2)
+            rollout_trace_op(lambda x: abs(x), name="abs")(-2)
     """
     assert work.python(source).stderr == ""
     assert notices(work.record(source).stderr) == []
@@ -86,7 +86,7 @@ def test_an_sdk_that_turns_our_payloads_into_plain_text_still_fills_the_columns(
         start, put = sdk.Tracer.start_span, sdk.Span.set_attribute
         sdk.Tracer.start_span = lambda self, *a, attributes=None, **k: start(self, *a, attributes=plain(attributes or {}), **k)
         sdk.Span.set_attribute = lambda self, key, value: put(self, key, plain({key: value})[key])
-        rollout_trace_op(abs)(-2)
+        rollout_trace_op(lambda x: abs(x), name="abs")(-2)
     """,
         OTEL_TRACES_SAMPLER="parentbased_always_on",
     )
