@@ -6,6 +6,10 @@ MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 # Fetched one by one, because a mirror of the hub may not list a model's files.
 MODEL_FILES := config.json generation_config.json model.safetensors tokenizer.json tokenizer_config.json \
 	special_tokens_map.json merges.txt vocab.json
+# Tests import few of the peers' modules, and compiling them all would double the time to install them.
+INSTALL := install --quiet --no-compile
+# Otherwise each of the thousands of processes that the tests start would compile its modules anew.
+unexport PYTHONDONTWRITEBYTECODE
 OLD_MLFLOWS := .venv-mlflow-too-old/stamp .venv-mlflow-oldest/stamp .venv-mlflow-3.10/stamp
 
 .PHONY: demo test test-all test-slow test-versions lint bench soak clean
@@ -55,21 +59,21 @@ clean:
 
 .venv-frameworks/stamp: pyproject.toml tests/slow/frameworks.txt
 	$(PYTHON) -m venv .venv-frameworks
-	.venv-frameworks/bin/pip install --quiet torch==2.13.0
-	.venv-frameworks/bin/pip install --quiet --requirement tests/slow/frameworks.txt --editable ".[mlflow]"
-	.venv-frameworks/bin/pip install --quiet --no-deps verl==0.9.1 sglang==0.5.2 finetrainers==0.2.0
+	.venv-frameworks/bin/pip $(INSTALL) torch==2.13.0
+	.venv-frameworks/bin/pip $(INSTALL) --requirement tests/slow/frameworks.txt --editable ".[mlflow]"
+	.venv-frameworks/bin/pip $(INSTALL) --no-deps verl==0.9.1 sglang==0.5.2 finetrainers==0.2.0
 	for file in $(MODEL_FILES); do .venv-frameworks/bin/hf download --quiet $(MODEL) $$file || exit 1; done
 	touch $@
 
 # The last release that ships W&B's in-memory trace server.
 .venv-weave-server/stamp:
 	$(PYTHON) -m venv .venv-weave-server
-	.venv-weave-server/bin/pip install --quiet 'weave[trace-server]==0.53.12'
+	.venv-weave-server/bin/pip $(INSTALL) 'weave[trace-server]==0.53.12'
 	touch $@
 
 # LiteLLM pins its own openai, so it is kept apart, and its test puts this folder first on a child's path.
 .venv-litellm/stamp: .venv/dev.stamp
-	$(BIN)/pip install --quiet --upgrade --target .venv-litellm litellm==1.114.2
+	$(BIN)/pip $(INSTALL) --upgrade --target .venv-litellm litellm==1.114.2
 	touch $@
 
 # The last MLflow server that takes no OTLP, the first that does, and one that makes no tags from spans.
@@ -78,12 +82,12 @@ clean:
 .venv-mlflow-3.10/stamp: MLFLOW_VERSION := 3.10.1
 $(OLD_MLFLOWS):
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet mlflow==$(MLFLOW_VERSION) 'sqlalchemy<2.1'
+	$(@D)/bin/pip $(INSTALL) mlflow==$(MLFLOW_VERSION) 'sqlalchemy<2.1'
 	touch $@
 
 .venv-logfire/stamp:
 	$(PYTHON) -m venv .venv-logfire
-	.venv-logfire/bin/pip install --quiet logfire
+	.venv-logfire/bin/pip $(INSTALL) logfire
 	touch $@
 
 .peers/stamp:

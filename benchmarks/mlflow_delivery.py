@@ -21,7 +21,7 @@ def sender_of_a_step(url):
     result_of(start("probes", "record", "full", 1, OTEL_ROLLOUT_DIR=(folder := scratch())))
     while (host := find_run(folder, None).host()).raw_segments():
         time.sleep(0.1)
-    return Sender(Progress(host, Destination("mlflow", {"MLFLOW_TRACKING_URI": url})), print, check_json=False)
+    return Sender(Progress(host, Destination("mlflow", {"MLFLOW_TRACKING_URI": url})), print, checks_all=False)
 
 
 def rate(action):
