@@ -72,7 +72,7 @@ class Launch:
     @property
     def job_prefix(self) -> str:
         """How the ids of all this job's launches begin."""
-        return _digest(self.job, JOB_DIGITS)
+        return digest(self.job, JOB_DIGITS)
 
     @property
     def is_ours(self) -> bool:
@@ -89,7 +89,7 @@ class Launch:
         }
 
 
-def _digest(value: object, digits: int) -> str:
+def digest(value: object, digits: int) -> str:
     return hashlib.sha256(ascii(value).encode()).hexdigest()[:digits]
 
 
@@ -102,7 +102,7 @@ def _working_directory() -> Path | None:
 def environment_id() -> str:
     """Equal for processes that may share a shipper, because it would act the same for each of them."""
     variables = sorted(item for item in os.environ.items() if _SHIPPER_VARIABLES.fullmatch(item[0]))
-    return _digest((variables, sys.prefix, str(_working_directory())), 10)
+    return digest((variables, sys.prefix, str(_working_directory())), 10)
 
 
 def inherited_launch(settings: Settings) -> Launch | None:
@@ -144,7 +144,7 @@ def _shared_or_random(settings: Settings, digits: int) -> str:
     """The ranks of torchrun or srun have no traced parent, so each works out the same value by itself."""
     is_slurm_rank = variable("SLURM_STEP_NUM_TASKS") not in ("", "1")
     if ranks := _torchrun_run_id() or (is_slurm_rank and _slurm_run_id()):
-        return _digest((ranks, environment_id(), settings.project_name), digits)
+        return digest((ranks, environment_id(), settings.project_name), digits)
     return os.urandom(digits // 2).hex()
 
 
@@ -153,7 +153,7 @@ def _launch_id(launch: Launch, settings: Settings) -> str:
     if not re.fullmatch(f"{launch.job_prefix}[0-9a-f]{{{COMMAND_DIGITS - JOB_DIGITS}}}", command):
         command = launch.job_prefix + _shared_or_random(settings, COMMAND_DIGITS - JOB_DIGITS)
     # A child that is given other exporters, or none, must not send to its parent's.
-    return command + _digest(sorted(set(settings.exporters) - {"none", "console"}), 4)
+    return command + digest(sorted(set(settings.exporters) - {"none", "console"}), 4)
 
 
 def claim_launch(settings: Settings, default_addresses: Mapping[str, str] | None = None) -> Launch:

@@ -199,6 +199,8 @@ class RunDir:
         self.project_file = path / "project.json"
         # What readers have worked out. It may be deleted at any time.
         self.cache = path / "cache"
+        # Only an imported run has it.
+        self.import_lock = path / "import.lock"
 
     def create(self) -> bool:
         """True for the one process that began the run."""

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from otel_rollout._base import keys
-from otel_rollout._messages.chat import ChatReader
+from otel_rollout._messages.chat import ChatReader, read_messages
 from otel_rollout._messages.foreign_spans import read_foreign_span
 from otel_rollout._messages.message import Message, is_raw, raw_message, text_message
 from otel_rollout._messages.prompts import ID_ARGUMENTS, Reader, read_prompt
@@ -74,7 +74,7 @@ def _whole_text(pieces: Any) -> Any:
     return pieces
 
 
-def _read_call(span: SpanData, read: Reader) -> _Call:
+def read_call(span: SpanData, read: Reader = read_messages) -> _Call:
     if span.events is not None:
         foreign = read_foreign_span(span.attributes, span.events)
         return _Call(foreign.prompt, foreign.choices)
@@ -133,7 +133,7 @@ class RolloutThreads:
     def _each_request_once(self, spans: list[SpanData]) -> dict[str, _Call]:
         """Of nested llm spans the innermost is nearest to the model, but only the outer one may be readable."""
         outer_ids = {span.span_id: span.outer_ids for span in spans if span.kind == "llm"}
-        calls = {span.span_id: _read_call(span, self._readers[span.source]) for span in spans if span.kind == "llm"}
+        calls = {span.span_id: read_call(span, self._readers[span.source]) for span in spans if span.kind == "llm"}
         calls = {span_id: call for span_id, call in calls.items() if call.prompt or call.choices}
         inside: dict[str, list[str]] = {}
         for span_id in calls:

@@ -228,6 +228,9 @@ class Database:
     def segment(self, name: str) -> Segment:
         return self._segments[name][1]
 
+    def host_of(self, segment: str) -> HostDir:
+        return self._segments[segment][0]
+
     def size_of(self, segment: str) -> int:
         """When the run was opened. A file shrinks as its payloads are given up, and a live one grows."""
         return self._sizes.get(segment, -1)

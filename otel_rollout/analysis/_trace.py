@@ -34,7 +34,7 @@ class Span:
 
     @property
     def duration_s(self) -> float | None:
-        return None if self.end_ns is None else (self.end_ns - self.start_ns) / 1e9
+        return None if self.end_ns in (None, keys.UNKNOWN_TIME_NS) else (self.end_ns - self.start_ns) / 1e9
 
     def walk(self) -> Iterator["Span"]:
         """This span and all below it, depth first."""

@@ -294,6 +294,7 @@ LABELS = f"""
     FROM (SELECT trace_id, annotated_ns, {SERIES}, unnest(map_entries(attributes::JSON::MAP(VARCHAR, VARCHAR))) AS label
           FROM _all WHERE kind = 'annotation' AND name = '{keys.LABEL_SPAN}')
     WHERE starts_with(label.key, '{keys.ANNOTATION_PREFIX}') GROUP BY trace_id, label.key, {SERIES}
+    HAVING arg_max(label.value, annotated_ns) <> ''
 """
 
 # A reward op that failed, or whose last call did. One that was tried again with success does not count.

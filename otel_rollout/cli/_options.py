@@ -22,6 +22,11 @@ directory_option = click.option(
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
+def typed_text(argument: str) -> str:
+    """Under an ASCII locale, Python reads the UTF-8 of an argument as lone surrogates."""
+    return argument.encode(errors="surrogateescape").decode(errors="replace")
+
+
 def reads_run(command: Command) -> Command:
     """Adds --dir and --run, and passes the run that they name as `run_dir`."""
 

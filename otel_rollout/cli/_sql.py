@@ -2,14 +2,16 @@
 
 import csv
 import sys
+from pathlib import Path
 from typing import Any
 
 import click
 
 from otel_rollout._base.log import printable
-from otel_rollout._journal.layout import RunDir
+from otel_rollout._journal.layout import find_run
 from otel_rollout.analysis._database import Database
-from otel_rollout.cli._options import json_option, reads_run
+from otel_rollout.analysis._several_runs import SeveralRuns
+from otel_rollout.cli._options import directory_option, json_option, typed_text
 from otel_rollout.cli._output import as_text, line, print_json, table
 
 _ROWS_SHOWN = 200
@@ -27,17 +29,17 @@ def _cell(value: Any) -> Any:
 
 
 @click.command()
-@click.argument("query")
-@reads_run
+@click.argument("query", type=typed_text)
+@directory_option
+@click.option("--run", "run_ids", multiple=True, help="The run's id. Repeat it to see several runs. Default: the latest.")
 @json_option
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
-def sql(run_dir: RunDir, query: str, as_json: bool, as_csv: bool) -> None:
-    """Run a DuckDB QUERY on the views spans, rollouts, reward_parts, groups, steps, metrics and messages."""
+def sql(directory: Path, run_ids: tuple[str, ...], query: str, as_json: bool, as_csv: bool) -> None:
+    """Run a DuckDB QUERY on the views spans, rollouts, reward_parts, groups, steps, metrics, messages, flags, labels."""
     if as_json and as_csv:
         raise click.UsageError("choose one of --json and --csv")
-    # Under an ASCII locale, Python reads the UTF-8 of an argument as lone surrogates.
-    query = query.encode(errors="surrogateescape").decode(errors="replace")
-    with Database(run_dir, live_payloads=True) as run:
+    runs = [find_run(directory, run_id) for run_id in dict.fromkeys(map(str.strip, run_ids)) or [None]]
+    with SeveralRuns(runs) if runs[1:] else Database(runs[0], live_payloads=True) as run:
         rows = run.user_query(query)
         columns = list(rows[0]) if rows else run.last_columns()
     if as_json:

@@ -73,6 +73,11 @@ class OpenSegment:
         else:
             self._write_shared(head, input, output, 1)
 
+    def write_whole(self, ids: bytes, start: dict[str, Any], end: dict[str, Any], input: bytes, output: bytes) -> None:
+        """In one write, so that an interruption leaves no half of the span."""
+        opening = format_record(START + ids + dump_json(start), input + b"\t")
+        self.append(END + ids + dump_json(end), b"\t" + output, 1, opening)
+
     def write_text(self, ids: bytes, input: Stored, output: Stored, whole: bool) -> None:
         """Decoded text for an ended span. It is added to the output's members, or with `whole` replaces the output."""
         header = dump_json({"whole": True, "attributes": {keys.CUT: True}} if whole else {})

@@ -78,7 +78,7 @@ def phase_times(run: Database, chosen: str = "true") -> list[Row]:
         FROM ({busy_seconds(marked, f"{STEP_KEY}, name, outermost")}) ORDER BY {STEP_KEY}, name""")
 
 
-def _field_named(run: Database, typed: str) -> str:
+def field_named(run: Database, typed: str) -> str:
     rows = run.query(f"SELECT DISTINCT unnest(json_keys({FIELDS})) AS name FROM _all WHERE kind = 'rollout' ORDER BY 1")
     names = [row["name"] for row in rows]
     alike = [name for name in names if name.lower() == typed.strip().lower()]
@@ -160,7 +160,7 @@ def summarise(
 
     `checks` are run beside the installed ones. Without `in_full`, a large run's transcripts are not read.
     """
-    field = None if by is None else _field_named(run, by)
+    field = None if by is None else field_named(run, by)
     chosen = "true" if step is None else f"step = {step:d}"
     steps = training_steps(run, chosen)
     phases: dict[str, float] = {}

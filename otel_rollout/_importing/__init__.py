@@ -1,0 +1,1 @@
+"""`otel-rollout import`: makes a run from the files that another tool wrote."""

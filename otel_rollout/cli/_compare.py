@@ -1,0 +1,77 @@
+"""`otel-rollout compare`"""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from otel_rollout._journal.layout import RunDir, find_run
+from otel_rollout.analysis._database import Database
+from otel_rollout.analysis._finding import counted, number, quoted
+from otel_rollout.analysis._queries.comparison import compare_runs
+from otel_rollout.cli._options import directory_option, json_option, typed_text
+from otel_rollout.cli._output import line, print_json, progress_bar, table
+
+
+def _run(directory: Path, given: str) -> RunDir:
+    folder = Path(given).expanduser()
+    return find_run(folder, None) if "/" in given and folder.is_dir() else find_run(directory, given.strip())
+
+
+def _signed(value: float) -> str:
+    return "+" * (value > 0) + number(value)
+
+
+def _interval(figures: dict[str, Any]) -> str:
+    return " to ".join(map(_signed, figures["interval"])) if figures["interval"] else "unknown"
+
+
+def _print(found: dict[str, Any]) -> None:
+    a, b, kind = found["run_a"], found["run_b"], "validation" if found["validation"] else "training"
+    if not found["prompts"]:
+        line(
+            f"The runs share no prompts, so they cannot be compared: {a} has {counted(found['only_in_a'], 'prompt')} "
+            f"with a {kind} reward, and {b} has {found['only_in_b']:,}."
+        )
+        return
+    line(f"A is {a}, and B is {b}. They share {counted(found['prompts'], f'{kind} prompt')}.", "bold")
+    low, high = found["interval"] or (0, 0)
+    verdict = "B is better" if low > 0 else "B is worse" if high < 0 else "chance could explain this"
+    line(
+        f"The mean reward is {number(found['mean_a'])} in A and {number(found['mean_b'])} in B. The difference is "
+        f"{_signed(found['mean_difference'])} (95% interval {_interval(found)}), so {verdict} on these prompts."
+    )
+    line(f"B scores higher on {counted(found['better'], 'prompt')} and lower on {found['worse']:,}.")
+    if found["only_in_a"] or found["only_in_b"]:
+        line(f"Left out: {counted(found['only_in_a'], 'prompt')} only in A, and {found['only_in_b']:,} only in B.", "dim")
+    if found["by"]:
+        rows = (
+            (each["value"], each["prompts"], each["mean_a"], each["mean_b"], _signed(each["mean_difference"]), _interval(each))
+            for each in found["splits"]
+        )
+        table(f"By {found['by']}", (found["by"], "prompts", "A", "B", "B - A", "95% interval"), rows)
+    if moved := [
+        (
+            *(each["a"], each["b"], _signed(each["difference"]), *(trace_id[:12] for trace_id in each["trace_ids"])),
+            quoted(each["prompt"], 70) if each["prompt"] else f"sample {each['sample_index']}",
+        )
+        for each in found["moved_most"]
+    ]:
+        table("The prompts that moved most", ("A", "B", "B - A", "in A", "in B", "prompt"), moved)
+
+
+@click.command()
+@click.argument("run_a")
+@click.argument("run_b")
+@directory_option
+@json_option
+@click.option("--by", metavar="FIELD", type=typed_text, help="Split by a field, such as data_source.")
+@click.option("--validation", is_flag=True, help="Compare validation rollouts, not training ones.")
+@click.option("--from-step", type=int, help="Leave out the steps before this one.")
+def compare(directory: Path, run_a: str, run_b: str, as_json: bool, **options: Any) -> None:
+    """The reward of RUN_B less that of RUN_A, on the prompts that both have. Each is a run's id or its folder."""
+    with Database(_run(directory, run_a)) as first, Database(_run(directory, run_b)) as second:
+        with progress_bar("Reading transcripts") as first.transcripts.on_progress:
+            second.transcripts.on_progress = first.transcripts.on_progress
+            found = compare_runs(first, second, **options)
+    (print_json if as_json else _print)(found)

@@ -1,0 +1,55 @@
+"""`otel-rollout grep`"""
+
+from typing import Any
+
+import click
+
+from otel_rollout._journal.layout import RunDir
+from otel_rollout.analysis._database import Database
+from otel_rollout.analysis._finding import counted, percent
+from otel_rollout.analysis._queries.search import search
+from otel_rollout.cli._options import json_option, reads_run, typed_text
+from otel_rollout.cli._output import line, lines, print_json, progress_bar, table_of
+
+_SHOWN, _AROUND = 30, 60
+_ROLES = ("system", "user", "assistant", "tool", "raw")
+
+
+def _line(found: dict[str, Any]) -> str:
+    text, at = found["text"], found["text"].find(found["match"])
+    begin, end = max(at - _AROUND, 0), at + min(len(found["match"]), 200) + _AROUND
+    excerpt = f"{'…' * (begin > 0)}{' '.join(text[begin:end].split())}{'…' * (end < len(text))}"
+    step = "" if found["step"] is None else f" step {found['step']}"
+    speaker = found["role"] if found["source"] == "policy" else f"{found['source']}'s {found['role']}"
+    return f"{found['trace_id'][:12]}{step}{' (validation)' * bool(found['validate'])} {speaker}: {excerpt}"
+
+
+@click.command()
+@click.argument("pattern", type=typed_text)
+@reads_run
+@json_option
+@click.option("--role", type=click.Choice(_ROLES, case_sensitive=False))
+@click.option("--source", type=click.Choice(("policy", "judge"), case_sensitive=False), help="Default: both.")
+@click.option("--step", type=int)
+@click.option("-F", "--fixed-strings", "is_fixed", is_flag=True, help="PATTERN is plain text.")
+@click.option("-i", "--ignore-case", "ignores_case", is_flag=True)
+@click.option("--limit", type=click.IntRange(min=0), help=f"How many messages to print. Default: {_SHOWN}; in JSON all.")
+def grep(run_dir: RunDir, pattern: str, as_json: bool, limit: int | None, **options: Any) -> None:
+    """The messages that match the regular expression PATTERN, and the share of rollouts that match at each step."""
+    with Database(run_dir) as run, progress_bar("Reading transcripts") as run.transcripts.on_progress:
+        found = search(run, pattern, limit=_SHOWN if limit is None and not as_json else limit, **options)
+    if as_json:
+        print_json(found)
+        return
+    rollouts, matching = (sum(step[name] for step in found["steps"]) for name in ("rollouts", "matching"))
+    if not matching:
+        line(f"No message matches in {counted(rollouts, 'rollout')}.")
+        return
+    lines((_line(each), "") for each in found["matches"])
+    columns = {name: key for name, key in (("experiment", "experiment_name"), ("trial", "trial")) if len({step[key] for step in found["steps"]}) > 1}
+    columns |= {name: name for name in ("step", "rollouts", "matching", "share")}
+    rows = [step | {"share": percent(step["share"])} for step in found["steps"]]
+    table_of("Training", columns, [row for row in rows if not row["validate"]])
+    table_of("Validation", columns, [row for row in rows if row["validate"]])
+    cut = f"; the first {len(found['matches'])} are shown, and --limit changes that" * (len(found["matches"]) < found["count"])
+    line(f"\n{counted(found['count'], 'message')} in {matching:,} of {counted(rollouts, 'rollout')}{cut}.", "dim")
