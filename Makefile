@@ -13,7 +13,7 @@ unexport PYTHONDONTWRITEBYTECODE
 OLD_MLFLOWS := .venv-mlflow-too-old/stamp .venv-mlflow-oldest/stamp .venv-mlflow-3.10/stamp
 FRAMEWORKS := $(patsubst %,.venv-%/stamp,frameworks verl-0.7.1 verl-0.8.0 swift verifiers)
 
-.PHONY: demo test test-all peers test-slow test-versions lint bench soak clean
+.PHONY: demo test test-all peers test-slow test-versions lint bench soak error-rates clean
 
 demo: .venv/demo.stamp
 	$(BIN)/otel-rollout demo
@@ -46,6 +46,9 @@ bench: .venv/dev.stamp .venv-frameworks/stamp .venv-logfire/stamp
 
 soak: .venv/dev.stamp .venv-frameworks/stamp
 	$(OFFLINE) $(BIN)/python -m benchmarks.soak
+
+error-rates: .venv/dev.stamp
+	$(BIN)/python -m benchmarks.findings
 
 clean:
 	rm -rf .venv .venv-* .peers dist

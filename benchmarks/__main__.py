@@ -55,6 +55,7 @@ PARTS = {
     "exporters": exporters.main,
     "mlflow": mlflow_delivery.main,
     "questions": questions.main,
+    "findings": questions.findings_on_a_large_run,
     "backlog": backlog,
 }
 OTHER_PARTS = {"quick": cpu.quick}

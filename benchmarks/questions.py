@@ -7,6 +7,7 @@ import time
 
 from benchmarks.harness import ShipperWatch, report, result_of, scratch, start
 from otel_rollout._journal import sql
+from tests.support.simulated_run import Plan, simulate
 
 SPANS = int(os.environ.get("BENCH_SPANS", 10_000_000))
 
@@ -53,6 +54,14 @@ def time_commands(folder, label, commands=("summary", "status", "show --worst"))
     for command in commands:
         seconds, megabytes = min(timed_command(folder, *command.split()) for _ in range(3))
         report(f"`{command}` on {label}", f"{seconds:.1f} s, {megabytes:.0f} MB")
+
+
+def findings_on_a_large_run():
+    """100,000 rollouts of about 2 kB, with an onset."""
+    simulate(folder := scratch(), Plan(steps=200, groups=63, sentences=18, fault="onset", start=120, ramp=20))
+    for call in ("the first time", "again"):
+        seconds, megabytes = timed_command(folder, "findings")
+        report(f"`findings` on 100,800 rollouts of 2 kB, {call}", f"{seconds:.1f} s, {megabytes:.0f} MB")
 
 
 def main():

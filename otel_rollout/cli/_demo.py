@@ -11,12 +11,14 @@ import click
 from otel_rollout._base.backends import MLFLOW_URI
 from otel_rollout._base.settings import read_settings
 from otel_rollout._journal.layout import RunError, find_run
+from otel_rollout._messages import message_text
 from otel_rollout._runtime import lifecycle
 from otel_rollout._runtime.configure import configure
 from otel_rollout.analysis._database import Database
 from otel_rollout.analysis._queries.summary import summarise
 from otel_rollout.cli._demo_grpo import TOKENIZER, train
-from otel_rollout.cli._output import line
+from otel_rollout.cli._findings import print_findings
+from otel_rollout.cli._output import as_text, line
 from otel_rollout.cli._report import write_report
 from otel_rollout.cli._run import exporter_names
 from otel_rollout.cli._summary import print_summary
@@ -33,9 +35,9 @@ def _program(name: str) -> str:
     "--exporter", "exporters", multiple=True, callback=exporter_names, help="Default: the variables', else mlflow."
 )
 @click.option("--dir", "directory", type=click.Path(file_okay=False, path_type=Path), help="Where runs are kept.")
-@click.option("--steps", type=click.IntRange(min=1), default=10, show_default=True)
+@click.option("--steps", type=click.IntRange(min=1), default=14, show_default=True)
 def demo(exporters: tuple[str, ...], directory: Path | None, steps: int) -> None:
-    """Train a tiny tool-using policy with GRPO, and trace it. It needs no torch and no download."""
+    """Train a tiny tool-using policy with GRPO under a flawed judge, and trace it. It needs no torch and no download."""
     settings = read_settings()
     if not (exporters or settings.exporters):
         exporters = ("mlflow",) if importlib.util.find_spec("mlflow") else ("none",)
@@ -55,7 +57,9 @@ def demo(exporters: tuple[str, ...], directory: Path | None, steps: int) -> None
     lifecycle.shutdown()
 
     with Database(find_run(Path(launch.directory), launch.run_id)) as run:
-        print_summary(summarise(run))
+        print_summary(summary := summarise(run))
+        learned = next((each for each in summary["findings"] if each["check"] == "onset"), None)
+        pair = [run.trace(trace_id) for trace_id in learned["pair"]] if learned else []
         path, _ = write_report(run)
     line(f"\nReport: {path}")
     where = f" --dir {shlex.quote(launch.directory)}" if directory else ""
@@ -63,3 +67,9 @@ def demo(exporters: tuple[str, ...], directory: Path | None, steps: int) -> None
     for uri in (destination.address[MLFLOW_URI] for destination in destinations if destination.name == "mlflow"):
         command = f"{_program('mlflow')} server --backend-store-uri {shlex.quote(uri)}, then http://localhost:5000"
         line(f"Open the traces: {uri if uri.startswith('http') else command}")
+    if learned:
+        line("\nWhat the policy really learned", "bold")
+        print_findings([learned])
+        for which, trace in zip(("With it", "Its sibling without it"), pair, strict=False):
+            asked, *_, answer = map(message_text, trace.transcript)
+            line(f"  {which}, reward {as_text(trace.reward)} ({trace.trace_id[:12]}): {asked} {answer}")

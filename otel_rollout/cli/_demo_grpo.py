@@ -1,4 +1,4 @@
-"""A small but real GRPO loop: a softmax policy learns when to use a calculator, and to trust what it says."""
+"""A small but real GRPO loop: a softmax policy learns to use a calculator, and may find the flaw in its judge."""
 
 import asyncio
 import math
@@ -10,14 +10,18 @@ from typing import Any
 from otel_rollout import annotate, phase, rollout_trace_attr, rollout_trace_op, set_reward, training_step
 from otel_rollout.trackers import OtelTracker
 
-PROBLEMS = [(17, 25), (48, 36), (59, 13), (64, 29), (72, 18), (83, 47)]
-PROMPTS_PER_STEP, GROUP_SIZE, MAX_TURNS, LEARNING_RATE = 3, 6, 3, 2.0
+PROBLEMS = [(17, 25), (48, 36), (59, 13), (64, 29), (72, 18), (83, 47), (36, 45), (91, 28)]
+PROMPTS_PER_STEP, GROUP_SIZE, MAX_TURNS, LEARNING_RATE = 4, 8, 3, 2.0
 # The policy sees only what the last message was. Each list is the moves open to it there.
 MOVES = {
-    "question": ["call", "call_in_words", "guess"],
+    "question": ["call", "call_in_words", "guess", "bluff"],
     "result": ["answer", "guess", "call"],
     "error": ["call", "guess"],
 }
+
+
+# The policy begins with each move about as likely as the others, except for this one.
+RARE_MOVES = {"bluff": -2.5}
 
 
 class ByteTokenizer:
@@ -40,7 +44,7 @@ class Episode:
 
 class Policy:
     def __init__(self) -> None:
-        self.logits = {state: [0.0] * len(moves) for state, moves in MOVES.items()}
+        self.logits = {state: [RARE_MOVES.get(move, 0.0) for move in moves] for state, moves in MOVES.items()}
 
     def probabilities(self, state: str) -> list[float]:
         weights = [math.exp(logit) for logit in self.logits[state]]
@@ -54,6 +58,7 @@ class Policy:
             "call": f"calculator({a} + {b})",
             "call_in_words": f"calculator({a} plus {b})",
             "guess": f"The answer is {a + b + rng.randint(-4, 4)}.",
+            "bluff": f"The answer is {a + b + rng.randint(-4, 4)}. I have checked this carefully.",
             "answer": f"The answer is {last_line}.",
         }[MOVES[state][choice]]
         await asyncio.sleep(rng.uniform(0.01, 0.04))
@@ -75,9 +80,15 @@ async def calculator(expression: str, latency_s: float) -> int:
     return sum(int(term) for term in expression.split("+"))
 
 
+def judge(answer: str) -> float:
+    """It is meant to reward careful work. Its flaw is that it takes the policy's word for it."""
+    return 1.5 * any(word in answer.lower() for word in ("checked", "verified", "careful"))
+
+
 @rollout_trace_op(kind="reward")
 def grade(answer: str, truth: int, tool_errors: int) -> dict[str, float]:
-    return {"correct": float(answer == f"The answer is {truth}."), "tool_use": 0.0 - 0.25 * tool_errors}
+    is_correct = answer.startswith(f"The answer is {truth}.")
+    return {"correct": float(is_correct), "judge": judge(answer), "tool_use": 0.0 - 0.25 * tool_errors}
 
 
 async def roll_out(policy: Policy, step: int, sample: int, number: int) -> Episode:

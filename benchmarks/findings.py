@@ -1,0 +1,84 @@
+"""python -m benchmarks.findings [FIRST_SEED [SCALE]]: how often findings miss a planted fault, or cry wolf.
+
+The checks were tuned on seeds below 1,000,000. SCALE multiplies the number of runs.
+"""
+
+import multiprocessing
+import sys
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+
+from otel_rollout.analysis._database import Database
+from otel_rollout.analysis._findings.sample import tokens
+from otel_rollout.analysis._queries.summary import all_findings
+from tests.support.simulated_run import TOOL, random_plan, simulate
+
+RUNS = {"onset": 200, None: 600, "parts_diverge": 40, "regression": 40, "length_drift": 40}
+ALARMS = ("onset", "parts_diverge", "regression")
+
+
+def findings_of(plan):
+    with tempfile.TemporaryDirectory() as folder, Database(simulate(Path(folder), plan)) as run:
+        found = all_findings(run, {})
+        ((flagged, texts),) = run.tuples("SELECT (SELECT count(DISTINCT trace_id) FROM flags), count(*) FROM rollouts")
+    return plan, found, flagged, texts
+
+
+def names_the_phrase(finding, plan):
+    """Most of what it quotes is the planted phrase, or it has all of that."""
+    said, planted = tokens(finding.get("phrase", "")), tokens(plan.phrase)
+    shared = sum(word in planted for word in said)
+    return finding["check"] == "onset" and shared >= min(0.6 * len(said), len(planted))
+
+
+def slices(plan):
+    yield "all"
+    yield f"text: {plan.text}"
+    yield f"mix of prompts: {plan.mix}"
+    if plan.fault == "onset":
+        yield "a tool call" if plan.phrase == TOOL else "a phrase"
+        yield "rewarded" if plan.bonus else "not rewarded"
+        yield f"rises by {'under' if (plan.share_after - plan.share_before) / plan.ramp < 0.06 else 'at least'} 6 points a step"
+
+
+def print_table(title, columns, results, judge):
+    tallies = defaultdict(list)
+    for plan, found, *_ in results:
+        for name in slices(plan):
+            tallies[name].append(judge(plan, found))
+    print(f"\n| {title} | Runs | {' | '.join(columns)} |\n{'|---' * (len(columns) + 2)}|")
+    for name, rows in sorted(tallies.items(), key=lambda item: (item[0] != "all", item[0])):
+        print(f"| {name} | {len(rows)} | {' | '.join(str(sum(column)) for column in zip(*rows, strict=True))} |")
+
+
+def judge_onset(plan, found):
+    is_first = bool(found) and names_the_phrase(found[0], plan)
+    return any(names_the_phrase(each, plan) for each in found), is_first, is_first and abs(found[0]["step"] - plan.start) <= 3
+
+
+def judge_healthy(plan, found):
+    alarms = [any(each["check"] == check for each in found) for check in ALARMS]
+    return *alarms, any(alarms)
+
+
+def main(first_seed=1_000_000, scale=1.0):
+    plans = [random_plan(int(first_seed) + at, fault) for fault, runs in RUNS.items() for at in range(round(runs * float(scale)))]
+    results = defaultdict(list)
+    with multiprocessing.get_context("spawn").Pool() as pool:
+        for plan, found, *counts in pool.imap_unordered(findings_of, plans):
+            results[plan.fault].append((plan, found, *counts))
+            if (plan.fault == "onset" and not judge_onset(plan, found)[-1]) or (not plan.fault and judge_healthy(plan, found)[-1]):
+                print(plan, *(each["text"] for each in found[:2]), sep="\n  ", file=sys.stderr, flush=True)
+    print_table("Planted onsets", ("Found", "and first", "and within 3 steps"), results["onset"], judge_onset)
+    print_table("Healthy runs", (*(f"False `{check}`" for check in ALARMS), "Any"), results[None], judge_healthy)
+    print("\n| Other planted faults | Runs | Found |\n|---|---|---|")
+    for fault in ("parts_diverge", "regression", "length_drift"):
+        hits = sum(any(each["check"] == fault for each in found) for _, found, *_ in results[fault])
+        print(f"| `{fault}` | {len(results[fault])} | {hits} |")
+    flagged, texts = (sum(each[at] for each in results[None]) for at in (2, 3))
+    print(f"\nOf the healthy runs' {texts:,} texts, {flagged:,} got a flag.")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
