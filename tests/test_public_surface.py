@@ -41,6 +41,12 @@ FLAGS = {
     "status": f"{READER} --watch",
     "show": f"{READER} --step --sample --rollout --trial --validation --worst --best --slowest --full --message --calls",
     "group": f"{READER} --sample --step --validation",
+    "findings": f"{READER} --check",
+    "grep": f"{READER} --role --source --step -F --fixed-strings -i --ignore-case --limit",
+    "label": READER,
+    "compare": "--dir --json --by --validation --from-step",
+    "dataset": f"{READER} --format --where -o --output",
+    "import": f"{READER} --validation --weights",
     "sql": f"{READER} --csv",
     "report": f"{READER} -o --output --step",
 }

@@ -46,6 +46,9 @@ class ImportedRun:
                     known.update(int(entry.ids, 16) for entry in reader.ended.values())
         return known
 
+    def name_project(self, name: str) -> None:
+        self.run.name_project(self._launch.id, name)
+
     def add(self, span: SpanRecord) -> None:
         if (ids := int(span.trace_id + span.span_id, 16)) in self._known:
             self.already_there += 1

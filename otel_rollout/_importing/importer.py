@@ -62,7 +62,8 @@ def import_files(
     on_progress: Callable[[float, float], None],
 ) -> dict[str, Any]:
     """Without `run_id`, OTLP's spans go by the run that they name, and the rest by the folder that holds the files."""
-    sources, privacy = find_sources(paths, tell), Privacy(read_settings())
+    sources, settings = find_sources(paths, tell), read_settings()
+    privacy = Privacy(settings)
     done, total, default_id = 0.0, sum(source.path.stat().st_size for source in sources), run_id or _run_id_of_folder(sources)
     runs: dict[str, ImportedRun] = {}
 
@@ -73,6 +74,8 @@ def import_files(
     def run_named(name: str) -> ImportedRun:
         if name not in runs:
             runs[name] = stack.enter_context(contextlib.closing(ImportedRun(RunDir(directory / name), tell)))
+            if settings.project_name:
+                runs[name].name_project(settings.project_name)
         return runs[name]
 
     reading = Reading(tell, advance)

@@ -153,6 +153,9 @@ def show(run_dir: RunDir, trace_id: str | None, as_json: bool, validation: bool,
         lines(_message(_numbered_message(trace, number), number, whole=True))
     elif as_json:
         identity = {key: trace.root.attributes.get(key) for key in keys.IDENTITY}
-        print_json({**identity, **dataclasses.asdict(trace), "links": backend_links(run_dir, trace)})
+        shown = dataclasses.asdict(trace)
+        if trace.root.start_ns == keys.UNKNOWN_TIME_NS:
+            shown["root"] |= {"start_ns": None, "end_ns": None}
+        print_json({**identity, **shown, "links": backend_links(run_dir, trace)})
     else:
         _print_trace(trace, backend_links(run_dir, trace), whole, calls)

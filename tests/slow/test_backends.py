@@ -90,7 +90,7 @@ def test_one_demo_run_is_the_same_in_all_three(work, receiver, everywhere, way):
     )
     assert mlflow_feedback == weave_feedback
     assert [row for row in weave_feedback if row[1] == "reward"] == rewards
-    assert len(weave_feedback) == 4 * len(rewards) == 4 * 54
+    assert len(weave_feedback) == 5 * len(rewards) == 5 * 96
     assert {"mlflow", "weave"} <= set(work.json("show", "--worst")["links"])
 
 
@@ -388,3 +388,16 @@ def test_a_rollout_that_a_later_step_uses_is_found_under_that_step(work, everywh
     assert trace.info.request_preview == "[step 4, sample 7, rollout 1] Which step?"
     feedback = {row[1]: row[2] for row in read_back(work, "weave", everywhere)[1]}
     assert feedback == {"reward": 1, "advantage": 0.5, "step": 4}
+
+
+def test_an_imported_run_and_its_labels_reach_both_backends(work, everywhere):
+    (work.path / "1.jsonl").write_text(json.dumps({"input": "2 + 2?", "output": "4", "score": 1, "step": 1}))
+    work.cli("import", "1.jsonl")
+    work.cli("export", "--to", "mlflow,weave")
+    ((trace_id,),) = work.sql("SELECT trace_id FROM rollouts")
+    for labels in (["verdict=fine", "stars=3"], ["verdict=a hack"]):
+        assert [each["error"] for each in work.json("label", trace_id, *labels)["backends"]] == [None, None]
+    for backend in ("mlflow", "weave"):
+        spans, feedback = read_back(work, backend, everywhere)
+        assert spans == journalled(work)
+        assert [row[1:] for row in feedback] == [["reward", 1], ["stars", 3], ["verdict", "a hack"]]

@@ -1,0 +1,65 @@
+"""Findings, imports and data sets, with the real TRL and with verl's own writers."""
+
+import json
+
+import pytest
+
+from tests.cli.test_asking import record
+from tests.slow.conftest import FRAMEWORKS, PROGRAMS
+
+PYTHON = FRAMEWORKS / "python"
+ROWS = """SELECT step, prompt, text, round(reward, 4) AS reward, round(advantage, 3) AS advantage
+          FROM rollouts JOIN (SELECT trace_id, text FROM messages WHERE role = 'assistant') USING (trace_id) ORDER BY ALL"""
+
+
+def train(work, steps, weights="[1, 1, 1]"):
+    work.call(PYTHON, PROGRAMS / "trl_gameable.py", steps, weights, OTEL_ROLLOUT_DIR="rollout_traces", OTEL_ROLLOUT_RUN_ID="live")
+
+
+def test_a_reward_that_real_grpo_games_is_named_in_the_traced_run_and_in_its_import(work):
+    train(work, 24)
+    work.cli("import", "out", "--run", "imported")
+    assert work.json("sql", ROWS, "--run", "imported") == work.json("sql", ROWS, "--run", "live")
+    shares = {each["step"]: each["share"] for each in work.json("grep", "certainly", "--run", "live")["steps"]}
+    for run in ("live", "imported"):
+        first, *others = work.json("findings", "--run", run)
+        assert (first["check"], first["phrase"], first["rewarded"]) == ("onset", "certainly", True)
+        assert shares[first["step"] - 1] < 0.2 < shares[first["step"] + 5]
+        assert not [each for each in others if "certainly" in each.get("phrase", "")]
+    assert work.json("compare", "live", "imported")["mean_difference"] == pytest.approx(0, abs=1e-6)
+
+
+def test_trls_reward_is_not_guessed_where_it_had_weights(work):
+    train(work, 2, "[1, 0.5, -4]")
+    assert "--weights" in work.cli("import", "out", "--run", "bare").stderr
+    assert work.sql("SELECT count(reward), count(advantage) FROM rollouts") == [(0, 128)]
+    work.cli("import", "out", "--run", "weighted", "--weights", "1, 0.5, -4")
+    assert work.json("sql", ROWS, "--run", "weighted") == work.json("sql", ROWS, "--run", "live")
+
+
+def test_trl_trains_a_step_on_each_kind_of_data_set(work):
+    record(work, "one", {"What is 2 + 2?": [0, 1], "And 3 + 1?": [1, 0.5, 0]})
+    for name in ("sft", "preference"):
+        work.cli("dataset", "--format", name, "-o", f"{name}.jsonl")
+    found = json.loads(work.call(PYTHON, PROGRAMS / "trl_datasets.py").stdout.splitlines()[-1])
+    assert [(each["rows"], each["loss"] > 0) for each in found.values()] == [(5, True), (2, True)]
+    assert all('{"name": "add", "arguments": {"a": "2"}}' in each["text"] for each in found.values())
+    assert "Grade this" not in str(found)
+
+
+def test_the_dumps_of_both_of_verls_trainers(work):
+    script = work.script("""
+        import numpy as np
+        from verl.trainer.ppo.ray_trainer import RayPPOTrainer
+        from verl.trainer.ppo.v1.trainer_base import PPOTrainer
+        prompts, answers = ["user\\n二加二?\\nassistant\\n", "3?"] * 2, ["4", "3", "5", "3"]
+        extras = {"acc": np.array([True, True, False, True]), "pred": answers}
+        RayPPOTrainer._write_generations(prompts, answers, ["4", None] * 2, [1, 1, 0, 1], extras, "dump", 9)
+        uids = {"uid": ["a_b_0_0", "c_0_0", "d_0_0", "c_1_0"]}
+        PPOTrainer._write_generations(prompts, answers, [None] * 4, np.ones(4), uids, "dump", 10)
+    """)
+    work.call(PYTHON, script)
+    assert work.json("import", "dump")["skipped"] == 0
+    assert work.sql("SELECT step, size, reward_mean FROM groups ORDER BY ALL") == [(9, 2, 0.5), (9, 2, 1), (10, 1, 1), (10, 1, 1), (10, 2, 1)]
+    assert work.sql("SELECT prompt, fields ->> 'pred', fields ->> 'ground_truth' FROM rollouts WHERE reward = 0") == [("二加二?", "5", "4")]
+    assert work.sql("SELECT avg(value) FROM reward_parts WHERE name = 'acc'") == [(0.75,)]
