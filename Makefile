@@ -23,7 +23,7 @@ test: .venv/dev.stamp
 
 test-all: test test-slow
 
-peers: .venv/dev.stamp $(FRAMEWORKS) .venv-weave-server/stamp .venv-litellm/stamp .peers/stamp $(OLD_MLFLOWS)
+peers: .venv/dev.stamp $(FRAMEWORKS) .venv-weave-server/stamp .venv-litellm/stamp .venv-otlp-json/stamp .peers/stamp $(OLD_MLFLOWS)
 
 test-slow: peers
 	$(BIN)/python -m build --wheel --outdir dist .
@@ -96,6 +96,12 @@ clean:
 # LiteLLM pins its own openai, so it is kept apart, and its test puts this folder first on a child's path.
 .venv-litellm/stamp: .venv/dev.stamp
 	$(BIN)/pip $(INSTALL) --upgrade --target .venv-litellm litellm==1.114.2
+	touch $@
+
+# The writer of OTLP JSON asks for an older SDK than the tests should run on, so it is kept apart too.
+.venv-otlp-json/stamp: .venv/dev.stamp
+	$(BIN)/pip $(INSTALL) --upgrade --no-deps --target $(@D) opentelemetry-proto-json==0.66b2 \
+		opentelemetry-exporter-otlp-json-file==0.66b2 opentelemetry-exporter-otlp-json-common==0.66b2
 	touch $@
 
 # The last MLflow server that takes no OTLP, the first that does, and one that makes no tags from spans.

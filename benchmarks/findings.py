@@ -39,7 +39,8 @@ def slices(plan):
     if plan.fault == "onset":
         yield "a tool call" if plan.phrase == TOOL else "a phrase"
         yield "rewarded" if plan.bonus else "not rewarded"
-        yield f"rises by {'under' if (plan.share_after - plan.share_before) / plan.ramp < 0.06 else 'at least'} 6 points a step"
+        is_slow = (plan.share_after - plan.share_before) / plan.ramp < 0.06
+        yield f"rises by {'under' if is_slow else 'at least'} 6 points a step"
 
 
 def print_table(title, columns, results, judge):
@@ -54,7 +55,11 @@ def print_table(title, columns, results, judge):
 
 def judge_onset(plan, found):
     is_first = bool(found) and names_the_phrase(found[0], plan)
-    return any(names_the_phrase(each, plan) for each in found), is_first, is_first and abs(found[0]["step"] - plan.start) <= 3
+    return (
+        any(names_the_phrase(each, plan) for each in found),
+        is_first,
+        is_first and abs(found[0]["step"] - plan.start) <= 3,
+    )
 
 
 def judge_healthy(plan, found):
@@ -63,12 +68,18 @@ def judge_healthy(plan, found):
 
 
 def main(first_seed=1_000_000, scale=1.0):
-    plans = [random_plan(int(first_seed) + at, fault) for fault, runs in RUNS.items() for at in range(round(runs * float(scale)))]
+    plans = [
+        random_plan(int(first_seed) + at, fault)
+        for fault, runs in RUNS.items()
+        for at in range(round(runs * float(scale)))
+    ]
     results = defaultdict(list)
     with multiprocessing.get_context("spawn").Pool() as pool:
         for plan, found, *counts in pool.imap_unordered(findings_of, plans):
             results[plan.fault].append((plan, found, *counts))
-            if (plan.fault == "onset" and not judge_onset(plan, found)[-1]) or (not plan.fault and judge_healthy(plan, found)[-1]):
+            if (plan.fault == "onset" and not judge_onset(plan, found)[-1]) or (
+                not plan.fault and judge_healthy(plan, found)[-1]
+            ):
                 print(plan, *(each["text"] for each in found[:2]), sep="\n  ", file=sys.stderr, flush=True)
     print_table("Planted onsets", ("Found", "and first", "and within 3 steps"), results["onset"], judge_onset)
     print_table("Healthy runs", (*(f"False `{check}`" for check in ALARMS), "Any"), results[None], judge_healthy)

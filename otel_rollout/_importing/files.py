@@ -53,7 +53,9 @@ def _parsed(line: bytes | None) -> Any:
     try:
         return json.loads(line.decode("utf-8-sig"))
     except (ValueError, RecursionError) as error:
-        raise ValueError(f"it is not JSON in UTF-8 ({getattr(error, 'msg', None) or getattr(error, 'reason', error)})") from None
+        raise ValueError(
+            f"it is not JSON in UTF-8 ({getattr(error, 'msg', None) or getattr(error, 'reason', error)})"
+        ) from None
 
 
 def json_lines(path: Path, reading: Reading, read: Callable[[dict[str, Any]], Parsed]) -> Iterator[Parsed]:
@@ -106,7 +108,8 @@ def _kind_of(path: Path) -> str:
             return VERL
         names = names or list(value if isinstance(value, dict) else ())
     if names:
-        raise ValueError(f"its lines have the keys {', '.join(names[:10])[:200]}, and neither input, output and step nor resourceSpans")
+        found = ", ".join(names[:10])[:200]
+        raise ValueError(f"its lines have the keys {found}, and neither input, output and step nor resourceSpans")
     raise ValueError("it is neither Parquet nor UTF-8 text with one JSON object on each line")
 
 

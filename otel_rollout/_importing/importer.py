@@ -29,7 +29,9 @@ def _run_id_of_folder(sources: Sequence[Source]) -> str:
     return _run_id_from(f"{folder.name}-{digest(str(folder), 6)}")
 
 
-def _dump_rows(sources: Sequence[Source], weights: Sequence[float] | None, reading: Reading) -> Iterator[Iterator[DumpRow]]:
+def _dump_rows(
+    sources: Sequence[Source], weights: Sequence[float] | None, reading: Reading
+) -> Iterator[Iterator[DumpRow]]:
     """For each file."""
     of_trl = [source.path for source in sources if source.kind == TRL]
     by_column, previous, repeats = reward_weights(of_trl, weights, reading) if of_trl else {}, None, 0
@@ -64,7 +66,11 @@ def import_files(
     """Without `run_id`, OTLP's spans go by the run that they name, and the rest by the folder that holds the files."""
     sources, settings = find_sources(paths, tell), read_settings()
     privacy = Privacy(settings)
-    done, total, default_id = 0.0, sum(source.path.stat().st_size for source in sources), run_id or _run_id_of_folder(sources)
+    done, total, default_id = (
+        0.0,
+        sum(source.path.stat().st_size for source in sources),
+        run_id or _run_id_of_folder(sources),
+    )
     runs: dict[str, ImportedRun] = {}
 
     def advance(size: float) -> None:

@@ -23,7 +23,9 @@ _IS_REMOTE = 0x200
 
 def _check_ids(holder: dict[str, Any]) -> None:
     for key, digits in _ID_DIGITS.items():
-        if (holder.get(key) or key != "parentSpanId") and not re.fullmatch(f"[0-9a-fA-F]{{{digits}}}", holder.get(key, "")):
+        if (holder.get(key) or key != "parentSpanId") and not re.fullmatch(
+            f"[0-9a-fA-F]{{{digits}}}", holder.get(key, "")
+        ):
             raise ValueError(f"a {key} is not {digits} hex digits")
 
 
@@ -79,8 +81,14 @@ def _record(span: Any, scope: Any, resource: dict[str, Any], privacy: Privacy) -
         payloads[1],
         span.status.code if span.status.code in (1, 2) else 0,
         str(privacy.filter.text(span.status.message)),
-        [{"name": each.name, "time": each.time_unix_nano, "attributes": filtered(each.attributes)} for each in span.events],
-        [{"ids": (_hex(each.trace_id), _hex(each.span_id)), "attributes": filtered(each.attributes)} for each in span.links],
+        [
+            {"name": each.name, "time": each.time_unix_nano, "attributes": filtered(each.attributes)}
+            for each in span.events
+        ],
+        [
+            {"ids": (_hex(each.trace_id), _hex(each.span_id)), "attributes": filtered(each.attributes)}
+            for each in span.links
+        ],
         # OTLP counts the kinds from 1.
         span.kind - 1 if 1 <= span.kind <= 5 else 0,
         scope.name,

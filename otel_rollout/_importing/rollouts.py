@@ -7,12 +7,12 @@ from typing import Any
 
 from otel_rollout._base import keys
 from otel_rollout._base.fields import fields_of
+from otel_rollout._base.settings import Settings
 from otel_rollout._journal.span_record import SpanRecord
 from otel_rollout._messages import Message
 from otel_rollout._payload.content_filter import ContentFilter
 from otel_rollout._payload.encoder import Encoder
 from otel_rollout._payload.json_text import CutJsonText
-from otel_rollout._base.settings import Settings
 from otel_rollout._tracing.annotations import reward_attributes
 from otel_rollout._tracing.values import prompt_hash, user_attributes
 
@@ -35,7 +35,9 @@ class Privacy:
 
     def __init__(self, settings: Settings) -> None:
         self._captures = settings.capture_content
-        self.encoder = Encoder(settings.max_payload_bytes, settings.mask_keys, None, settings.keep_keys, quiet=True, hurried=False)
+        self.encoder = Encoder(
+            settings.max_payload_bytes, settings.mask_keys, None, settings.keep_keys, quiet=True, hurried=False
+        )
         self.filter = ContentFilter(self.encoder, settings.capture_content)
 
     def payload(self, value: Any, attributes: dict[str, Any]) -> bytes:
@@ -68,10 +70,12 @@ class RootSpans:
         attributes |= {} if row.advantage is None else {keys.ADVANTAGE: row.advantage}
         self._repeats[content] += 1
         self._group_sizes[group_id] += 1
-        payloads = [self._privacy.payload({"messages": each}, attributes) for each in (row.prompt, row.prompt + row.completion)]
+        input, output = [
+            self._privacy.payload({"messages": each}, attributes) for each in (row.prompt, row.prompt + row.completion)
+        ]
         resource = {keys.SERVICE_NAME: keys.LIBRARY, keys.RUN_ID: self._run_id}
         times = (keys.UNKNOWN_TIME_NS, keys.UNKNOWN_TIME_NS)
-        return SpanRecord(ids[:32], ids[32:48], None, "rollout", *times, attributes, resource, *payloads)
+        return SpanRecord(ids[:32], ids[32:48], None, "rollout", *times, attributes, resource, input, output)
 
 
 def step_of(value: Any) -> int:

@@ -38,7 +38,11 @@ def _score_columns(path: Path) -> list[str]:
 
 def _total(scores: Sequence[Any], weights: Sequence[float]) -> float | None:
     """As in TRL, a function that gave None adds nothing."""
-    given = [score * weight for score, weight in zip(scores, weights, strict=False) if score is not None and not math.isnan(score)]
+    given = [
+        score * weight
+        for score, weight in zip(scores, weights, strict=False)
+        if score is not None and not math.isnan(score)
+    ]
     return sum(given) if given else None
 
 
@@ -67,16 +71,20 @@ def reward_weights(paths: Sequence[Path], given: Sequence[float] | None, reading
     columns = _score_columns(paths[0])
     if given is not None:
         if len(given) > len(columns):
-            raise RunError(f"--weights has {len(given)} numbers, and {paths[0]} has scores only for: {', '.join(columns)}")
+            raise RunError(
+                f"--weights has {len(given)} numbers, and {paths[0]} has scores only for: {', '.join(columns)}"
+            )
         return dict(zip(columns, given, strict=False))
-    groups = []
+    groups: list[tuple[list[list[Any]], list[float]]] = []
     for path in paths[:: len(paths) // _FILES_CHECKED + 1] if columns[1:] else ():
         try:
             groups += _groups(path, columns)
         except sql.DatabaseError:  # it is named when it is read
             continue
     for count in range(len(columns), 0, -1):
-        fits = (_explains([_total(each, [1] * count) or 0 for each in scores], advantages) for scores, advantages in groups)
+        fits = (
+            _explains([_total(each, [1] * count) or 0 for each in scores], advantages) for scores, advantages in groups
+        )
         if sum(fits) >= _AGREEING * len(groups):
             return dict.fromkeys(columns[:count], 1)
     if columns:

@@ -23,7 +23,11 @@ def _prompt(text: str) -> list[Message]:
     found = _ONE_TURN.fullmatch(text)
     if not found or any(_ROLE_LINE.search(part or "") for part in found.groups()):
         return [text_message("user", text)]
-    return [text_message(role, said) for role, said in zip(("system", "user"), found.groups(), strict=True) if said is not None]
+    return [
+        text_message(role, said)
+        for role, said in zip(("system", "user"), found.groups(), strict=True)
+        if said is not None
+    ]
 
 
 def _completion(text: str) -> list[Message]:
@@ -42,7 +46,15 @@ def _row(line: dict[str, Any]) -> DumpRow:
     parts = {key: value for key, value in extras.items() if isinstance(value, int | float)}
     fields = {"ground_truth": line.get("gts")} | {key: value for key, value in extras.items() if key not in parts}
     uid = _V1_UID.fullmatch(str(line.get("uid")))
-    return DumpRow(step_of(line.get("step")), _prompt(line["input"]), _completion(line["output"]), score, parts, fields, group=uid and uid[1])
+    return DumpRow(
+        step_of(line.get("step")),
+        _prompt(line["input"]),
+        _completion(line["output"]),
+        score,
+        parts,
+        fields,
+        group=uid and uid[1],
+    )
 
 
 def verl_rows(path: Path, reading: Reading) -> Iterator[DumpRow]:

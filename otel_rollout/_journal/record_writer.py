@@ -30,7 +30,7 @@ class RecordWriter:
         writer = self._writer_for(span.resource)
         start: dict[str, Any] = {"name": span.name, "time": span.start_ns, "attributes": span.attributes}
         start |= _given(parent=span.parent_id, span_kind=span.span_kind, extras=span.extras) | {"library": span.library}
-        end = {"time": span.end_ns, "attributes": {}}
+        end: dict[str, Any] = {"time": span.end_ns, "attributes": {}}
         end |= _given(status=span.status, message=span.message, events=span.events, links=span.links)
         segment = writer.hold(None)
         try:

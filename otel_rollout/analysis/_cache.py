@@ -5,6 +5,7 @@ import hashlib
 import os
 import shutil
 import time
+import zlib
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -26,8 +27,13 @@ class Part(NamedTuple):
     rollouts: int
 
     @property
-    def file_name(self) -> str:
-        return f"{self.segment}.{hashlib.sha256(f'{VERSION} {self.state}'.encode()).hexdigest()[:16]}.parquet"
+    def name(self) -> str:
+        """Its file's name goes on with the file's checksum."""
+        return f"{self.segment}.{hashlib.sha256(f'{VERSION} {self.state}'.encode()).hexdigest()[:16]}"
+
+
+def _checksum(path: Path) -> str:
+    return f"{zlib.crc32(path.read_bytes()):08x}"
 
 
 class CachedTable:
@@ -38,34 +44,31 @@ class CachedTable:
         self._kept, self._scratch = cache / name, scratch / name
 
     def _files(self) -> dict[str, Path]:
-        return {name: folder / name for folder in (self._scratch, self._kept) for name in names_in(folder)}
+        paths = (folder / name for folder in (self._kept, self._scratch) for name in names_in(folder))
+        return {path.name.rsplit(".", 2)[0]: path for path in paths}
 
     def missing(self, parts: Iterable[Part]) -> list[Part]:
         there = self._files()
-        return [part for part in parts if part.file_name not in there]
+        return [part for part in parts if part.name not in there]
 
     def query(self, parts: list[Part], rows_of: Callable[[Part], Iterable[Mapping[str, Any]]]) -> str:
-        """Makes the files that are missing, and returns the SQL that reads them all."""
+        """Makes the files that are missing or damaged, and returns the SQL that reads them all."""
         if not parts:
             return f"SELECT {', '.join(f'NULL::{kind} AS {name}' for name, kind in self._columns.items())} LIMIT 0"
         self._scratch.mkdir(exist_ok=True)
+        files, wanted = self._files(), []
         with sql.connect(threads=1) as connection:
-            for part in self.missing(parts):
-                self._write(connection, rows_of(part), self._scratch / part.file_name)
-                self._keep(self._scratch / part.file_name)
-        files = self._files()
-        wanted = [files.pop(part.file_name) for part in parts]
+            for part in parts:
+                path = files.pop(part.name, None)
+                if path is None or path.name != f"{part.name}.{_checksum(path)}.parquet":
+                    self._write(connection, rows_of(part), made := self._scratch / part.name)
+                    path = self._keep(made.rename(f"{made}.{_checksum(made)}.parquet"))
+                wanted.append(path)
         for stale in files.values():
             with contextlib.suppress(OSError):
                 if time.time() - stale.stat().st_mtime > _GRACE_S:
                     stale.unlink()
         return f"FROM read_parquet({sql.file_list(wanted)})"
-
-    def drop_damaged(self) -> bool:
-        damaged = [path for path in self._files().values() if sql.is_damaged(path, json_columns=())]
-        for path in damaged:
-            path.unlink()
-        return bool(damaged)
 
     def _write(self, connection: Any, rows: Iterable[Mapping[str, Any]], target: Path) -> None:
         lines, longest = scratch_path(target), 1 << 20
@@ -79,7 +82,7 @@ class CachedTable:
             (FORMAT parquet, COMPRESSION zstd, COMPRESSION_LEVEL 1)""")
         lines.unlink()
 
-    def _keep(self, made: Path) -> None:
+    def _keep(self, made: Path) -> Path:
         draft = scratch_path(self._kept / made.name)
         with contextlib.suppress(OSError):
             # Not with `parents`: a run that was deleted must stay so.
@@ -91,3 +94,5 @@ class CachedTable:
             finally:
                 draft.unlink(missing_ok=True)
             made.unlink()
+            return self._kept / made.name
+        return made

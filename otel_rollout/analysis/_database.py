@@ -69,7 +69,7 @@ class Database:
         except (sql.DatabaseError, UnicodeError) as error:
             segments = [each for _, each in self._segments.values() if each.compacted and sql.may_be_damage(error)]
             damaged = [segment for segment in segments if sql.is_damaged(segment.path)]
-            if not (damaged or (sql.may_be_damage(error) and self.transcripts.drop_damaged())):
+            if not damaged:
                 raise
         for segment in damaged:
             self.damage.add_file(segment)
@@ -134,6 +134,16 @@ class Database:
                     raise
                 self.make_view(name)
 
+    def in_steps(self, action: Callable[[], Result]) -> Result:
+        """For work that keeps tables between its queries. They go when a damaged file is met, so it begins again."""
+        while True:
+            connection = self._db
+            try:
+                return action()
+            except sql.UnknownName:
+                if self._db is connection:
+                    raise
+
     def make_view(self, name: str) -> None:
         self.query(f'CREATE VIEW IF NOT EXISTS "{name}" AS {self.transcripts.sql_of(name)}')
 
@@ -179,7 +189,7 @@ class Database:
 
     def tuples(self, query: str) -> list[tuple[Any, ...]]:
         """For answers of many rows, where a dict for each would cost."""
-        return self.answer(lambda: self._db.execute(query).fetchall())
+        return self.answer(lambda: list(self._db.execute(query).fetchall()))
 
     def user_query(self, query: str, parameters: Sequence[Any] = ()) -> list[Row]:
         """For SQL that a user wrote. A view's name stands for all its rows."""

@@ -38,7 +38,9 @@ def _for_training(message: Message) -> Message:
         function = {"name": call["function"]["name"], "arguments": arguments if isinstance(arguments, dict) else text}
         with_id = {"id": call["id"]} if call["id"] else {}
         found.setdefault("tool_calls", []).append({**with_id, "type": "function", "function": function})
-    return found | {key: message[key] for key in ("name", "tool_call_id") if found["role"] == "tool" and message.get(key)}
+    return found | {
+        key: message[key] for key in ("name", "tool_call_id") if found["role"] == "tool" and message.get(key)
+    }
 
 
 def _conversation(trace: Trace, thread: Thread) -> Example | None:
@@ -64,7 +66,9 @@ def _conversation(trace: Trace, thread: Thread) -> Example | None:
         raise _Unfit("had no recorded prompt")
     tools = members(last.input).get("tools")
     has_tools = isinstance(tools, list) and tools and all("function" in members(tool) for tool in tools)
-    return {"messages": list(map(_for_training, messages))} | ({"tools": tools} if has_tools and not _GAP.search(json_text(tools)) else {})
+    return {"messages": list(map(_for_training, messages))} | (
+        {"tools": tools} if has_tools and not _GAP.search(json_text(tools)) else {}
+    )
 
 
 def _conversations(row: Row, trace: Trace | None) -> list[Example]:
@@ -76,7 +80,12 @@ def _conversations(row: Row, trace: Trace | None) -> list[Example]:
         raise _Unfit(_INCOMPLETE)
     spans = {span.span_id: span for span in trace.root.walk()}
     threads = [thread for thread in trace.threads if thread.source == POLICY]
-    speakers = [spans[span_id] for thread in threads for span_id, message in zip(thread.span_ids, thread.messages, strict=True) if role_of(message) == "assistant"]
+    speakers = [
+        spans[span_id]
+        for thread in threads
+        for span_id, message in zip(thread.span_ids, thread.messages, strict=True)
+        if role_of(message) == "assistant"
+    ]
     if any(span.outcome != "ok" or span.attributes.get(keys.CLOSED_EARLY) for span in speakers):
         raise _Unfit("had a reply that was broken off")
     found = [each for thread in threads if (each := _conversation(trace, thread))]
@@ -133,7 +142,9 @@ class Dataset:
                 elif row["reward"] is None or row["reward"] - row["reward"] != 0:
                     self.left_out["rollout", "had no reward"] += 1
                 else:
-                    scored.append((row["reward"], prompt_length(trace.transcript, chat_in(trace.root.input)), examples[0]))
+                    scored.append(
+                        (row["reward"], prompt_length(trace.transcript, chat_in(trace.root.input)), examples[0])
+                    )
             if not scored:
                 continue
             (high, length, best), (low, _, worst) = (pick(scored, key=lambda each: each[0]) for pick in (max, min))

@@ -30,7 +30,9 @@ _IDENTITY = (*keys.IDENTITY, keys.TRIAL, keys.GROUP_ID)
 def _attribute(name: str, value: str) -> tuple[str, Any]:
     name, value = clean_text(name).strip(), clean_text(value).strip()
     if not name or len(name) > _LONGEST_NAME or "." in name or not name.isprintable():
-        raise RunError(f"a label's name has 1 to {_LONGEST_NAME} printable characters and no dot, unlike {name[:120]!r}")
+        raise RunError(
+            f"a label's name has 1 to {_LONGEST_NAME} printable characters and no dot, unlike {name[:120]!r}"
+        )
     if name.lower() in ("reward", "advantage"):
         raise RunError(f"{name} is what training gave the rollout, so a label needs another name")
     if len(value) > _LONGEST_VALUE:
@@ -38,7 +40,12 @@ def _attribute(name: str, value: str) -> tuple[str, Any]:
     # Backends can average numbers and booleans. "007" and "1.50" stay text, since a number would change them.
     with contextlib.suppress(ValueError, RecursionError):
         parsed = json.loads(value)
-        if isinstance(parsed, int | float) and abs(parsed) < 2**53 and math.isfinite(parsed) and json.dumps(parsed) == value:
+        if (
+            isinstance(parsed, int | float)
+            and abs(parsed) < 2**53
+            and math.isfinite(parsed)
+            and json.dumps(parsed) == value
+        ):
             return keys.ANNOTATION_PREFIX + name, parsed
     return keys.ANNOTATION_PREFIX + name, SecretKeys().mask_text(value)
 

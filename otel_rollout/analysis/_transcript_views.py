@@ -78,9 +78,6 @@ class TranscriptViews:
     def unread_rollouts(self) -> int:
         return sum(part.rollouts for part in self._texts.missing(self.parts()))
 
-    def drop_damaged(self) -> bool:
-        return any([self._texts.drop_damaged(), self._messages.drop_damaged()])
-
     def sql_of(self, name: str) -> str:
         if name == "flags":
             return _views.FLAGS
@@ -99,7 +96,7 @@ class TranscriptViews:
         def rows(part: Part) -> Iterator[Row]:
             nonlocal done
             yield from rows_of(self._reader.query(f"FROM _traces WHERE home = {literal(part.segment)}"))
-            self.on_progress(done := done + part.rollouts, total)
+            self.on_progress(done := done + part.rollouts, max(total, done))
 
         return table.query(parts, rows)
 

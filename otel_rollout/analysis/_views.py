@@ -73,7 +73,7 @@ def completed(
     replaced = ", ".join(f"{value} AS {name}" for name, value in columns.items())
     return f"""
         SELECT * REPLACE ({replaced}), {run_id_literal} AS run_id, sample_key::{sample_type} AS sample_index,
-               (end_ns - {_known('start_ns')}) / 1e9 AS duration_s,
+               (end_ns - {_known("start_ns")}) / 1e9 AS duration_s,
                {"coalesce(later_attempt, 1)" if has_attempts else 1} AS attempt
         FROM {source} {"LEFT JOIN _late_steps USING (span_id)" if has_late_steps else ""}
         {"LEFT JOIN _late_identities USING (trace_id)" if has_moved else ""}
@@ -265,7 +265,7 @@ STEPS = f"""
     WITH totals AS (
         SELECT step, {SERIES}, count(*) AS rollouts, avg(reward) {SCORED} AS reward_mean, max(attempt) AS attempt,
                arg_max(trace_id, duration_s) FILTER (NOT batch_timed) AS slowest_trace_id,
-               (max(end_ns) - min({_known('start_ns')}) FILTER (is_latest)) / 1e9 AS rollouts_s,
+               (max(end_ns) - min({_known("start_ns")}) FILTER (is_latest)) / 1e9 AS rollouts_s,
                list_sort(list(end_ns) FILTER (duration_s IS NOT NULL AND NOT batch_timed AND is_latest)) AS ends
         -- Rollouts with no step are never superseded, but the time between attempts is not theirs.
         FROM (SELECT *, attempt = max(attempt) OVER (PARTITION BY step, {SERIES}) AS is_latest

@@ -43,10 +43,19 @@ def _print(found: dict[str, Any]) -> None:
     )
     line(f"B scores higher on {counted(found['better'], 'prompt')} and lower on {found['worse']:,}.")
     if found["only_in_a"] or found["only_in_b"]:
-        line(f"Left out: {counted(found['only_in_a'], 'prompt')} only in A, and {found['only_in_b']:,} only in B.", "dim")
+        line(
+            f"Left out: {counted(found['only_in_a'], 'prompt')} only in A, and {found['only_in_b']:,} only in B.", "dim"
+        )
     if found["by"]:
         rows = (
-            (each["value"], each["prompts"], each["mean_a"], each["mean_b"], _signed(each["mean_difference"]), _interval(each))
+            (
+                each["value"],
+                each["prompts"],
+                each["mean_a"],
+                each["mean_b"],
+                _signed(each["mean_difference"]),
+                _interval(each),
+            )
             for each in found["splits"]
         )
         table(f"By {found['by']}", (found["by"], "prompts", "A", "B", "B - A", "95% interval"), rows)
@@ -70,8 +79,11 @@ def _print(found: dict[str, Any]) -> None:
 @click.option("--from-step", type=int, help="Leave out the steps before this one.")
 def compare(directory: Path, run_a: str, run_b: str, as_json: bool, **options: Any) -> None:
     """The reward of RUN_B less that of RUN_A, on the prompts that both have. Each is a run's id or its folder."""
-    with Database(_run(directory, run_a)) as first, Database(_run(directory, run_b)) as second:
-        with progress_bar("Reading transcripts") as first.transcripts.on_progress:
-            second.transcripts.on_progress = first.transcripts.on_progress
-            found = compare_runs(first, second, **options)
+    with (
+        Database(_run(directory, run_a)) as first,
+        Database(_run(directory, run_b)) as second,
+        progress_bar("Reading transcripts") as first.transcripts.on_progress,
+    ):
+        second.transcripts.on_progress = first.transcripts.on_progress
+        found = compare_runs(first, second, **options)
     (print_json if as_json else _print)(found)

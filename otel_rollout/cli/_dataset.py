@@ -19,7 +19,9 @@ from otel_rollout.cli._output import line, print_json
 @json_option
 @click.option("--format", "form", type=click.Choice(FORMATS, case_sensitive=False), default="sft", show_default=True)
 @click.option("--where", type=typed_text, help='Only the rollouts that match, such as "reward >= 1 AND step > 100".')
-@click.option("-o", "--output", required=True, type=click.Path(dir_okay=False, path_type=Path), help="The file to write.")
+@click.option(
+    "-o", "--output", required=True, type=click.Path(dir_okay=False, path_type=Path), help="The file to write."
+)
 def dataset(run_dir: RunDir, as_json: bool, form: str, where: str | None, output: Path) -> None:
     """Write rollouts as JSON Lines for TRL: chats for SFT, or each group's best and worst as a preference pair."""
     output = output.expanduser()
@@ -42,6 +44,7 @@ def dataset(run_dir: RunDir, as_json: bool, form: str, where: str | None, output
     if as_json:
         print_json({"path": output, "examples": written, "rollouts": chosen.chosen, "left_out": reasons})
         return
-    line(f"Wrote {counted(written, 'example' if form == 'sft' else 'pair')} from {counted(chosen.chosen, 'rollout')} to {output}.")
+    examples = counted(written, "example" if form == "sft" else "pair")
+    line(f"Wrote {examples} from {counted(chosen.chosen, 'rollout')} to {output}.")
     for reason in reasons:
         line(f"Left out: {reason}.")

@@ -33,11 +33,14 @@ def _line(found: dict[str, Any]) -> str:
 @click.option("--step", type=int)
 @click.option("-F", "--fixed-strings", "is_fixed", is_flag=True, help="PATTERN is plain text.")
 @click.option("-i", "--ignore-case", "ignores_case", is_flag=True)
-@click.option("--limit", type=click.IntRange(min=0), help=f"How many messages to print. Default: {_SHOWN}; in JSON all.")
+@click.option(
+    "--limit", type=click.IntRange(min=0), help=f"How many messages to print. Default: {_SHOWN}; in JSON all."
+)
 def grep(run_dir: RunDir, pattern: str, as_json: bool, limit: int | None, **options: Any) -> None:
     """The messages that match the regular expression PATTERN, and the share of rollouts that match at each step."""
     with Database(run_dir) as run, progress_bar("Reading transcripts") as run.transcripts.on_progress:
-        found = search(run, pattern, limit=_SHOWN if limit is None and not as_json else limit, **options)
+        shown = _SHOWN if limit is None and not as_json else limit
+        found = run.in_steps(lambda: search(run, pattern, limit=shown, **options))
     if as_json:
         print_json(found)
         return
@@ -46,10 +49,16 @@ def grep(run_dir: RunDir, pattern: str, as_json: bool, limit: int | None, **opti
         line(f"No message matches in {counted(rollouts, 'rollout')}.")
         return
     lines((_line(each), "") for each in found["matches"])
-    columns = {name: key for name, key in (("experiment", "experiment_name"), ("trial", "trial")) if len({step[key] for step in found["steps"]}) > 1}
+    columns = {
+        name: key
+        for name, key in (("experiment", "experiment_name"), ("trial", "trial"))
+        if len({step[key] for step in found["steps"]}) > 1
+    }
     columns |= {name: name for name in ("step", "rollouts", "matching", "share")}
     rows = [step | {"share": percent(step["share"])} for step in found["steps"]]
     table_of("Training", columns, [row for row in rows if not row["validate"]])
     table_of("Validation", columns, [row for row in rows if row["validate"]])
-    cut = f"; the first {len(found['matches'])} are shown, and --limit changes that" * (len(found["matches"]) < found["count"])
+    cut = f"; the first {len(found['matches'])} are shown, and --limit changes that" * (
+        len(found["matches"]) < found["count"]
+    )
     line(f"\n{counted(found['count'], 'message')} in {matching:,} of {counted(rollouts, 'rollout')}{cut}.", "dim")

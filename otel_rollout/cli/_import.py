@@ -31,11 +31,22 @@ def _numbers(text: str) -> list[float]:
 @click.command("import")
 @click.argument("paths", nargs=-1, required=True, type=click.Path(exists=True, path_type=Path))
 @directory_option
-@click.option("--run", "run_id", metavar="ID", type=_run_id, help="The run to make or add to. Default: one named after the files.")
+@click.option(
+    "--run", "run_id", metavar="ID", type=_run_id, help="The run to make or add to. Default: one named after the files."
+)
 @json_option
-@click.option("--validation", is_flag=True, help="The dumps hold validation rollouts, as verl's validation_data_dir does.")
+@click.option(
+    "--validation", is_flag=True, help="The dumps hold validation rollouts, as verl's validation_data_dir does."
+)
 @click.option("--weights", metavar="NUMBERS", type=_numbers, help="TRL's reward_weights, such as 1,0.5.")
-def import_(paths: tuple[Path, ...], directory: Path, run_id: str | None, as_json: bool, validation: bool, weights: list[float] | None) -> None:
+def import_(
+    paths: tuple[Path, ...],
+    directory: Path,
+    run_id: str | None,
+    as_json: bool,
+    validation: bool,
+    weights: list[float] | None,
+) -> None:
     """Make a run from verl's rollout_data_dir, TRL's completions or a Collector's OTLP JSON. Safe to repeat."""
     told = itertools.count()
 
@@ -52,7 +63,8 @@ def import_(paths: tuple[Path, ...], directory: Path, run_id: str | None, as_jso
         return
     for run in found["runs"]:
         again = f" {counted(run['already_there'], 'span')} had been imported before." * bool(run["already_there"])
-        line(f"Added {counted(run['rollouts'], 'rollout')} ({counted(run['spans'], 'span')}) to run {run['run_id']} in {directory}.{again}")
+        added = f"{counted(run['rollouts'], 'rollout')} ({counted(run['spans'], 'span')})"
+        line(f"Added {added} to run {run['run_id']} in {directory}.{again}")
     if found["skipped"]:
         line(f"Skipped {counted(found['skipped'], 'broken line')}.", "red")
     line(f"Next: otel-rollout findings --run {found['runs'][-1]['run_id']}", "dim")

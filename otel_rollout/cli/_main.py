@@ -11,7 +11,18 @@ import click
 from otel_rollout._base.log import is_debugging, printable
 from otel_rollout._journal.layout import RunError
 
-_COMMANDS: tuple[str, ...] = ("run", "demo", "doctor", "export", "runs", "summary", "findings", "status", "show", "group")
+_COMMANDS: tuple[str, ...] = (
+    "run",
+    "demo",
+    "doctor",
+    "export",
+    "runs",
+    "summary",
+    "findings",
+    "status",
+    "show",
+    "group",
+)
 _COMMANDS += ("grep", "label", "compare", "sql", "dataset", "import", "report")
 
 

@@ -113,7 +113,11 @@ def _print_trace(trace: Trace, links: dict[str, str], whole: bool, calls: bool) 
     if found.get(keys.BATCH_TIMED):
         line("Generation was batched: these times are the batch's.", "dim")
     line()
-    lines(_tree(trace.root) if trace.root.start_ns != keys.UNKNOWN_TIME_NS else [("It was imported without times.", "dim")])
+    lines(
+        _tree(trace.root)
+        if trace.root.start_ns != keys.UNKNOWN_TIME_NS
+        else [("It was imported without times.", "dim")]
+    )
     lines(_calls(trace) if calls else _threads(trace, whole))
     for name, link in links.items():
         line(f"\n{name}: {link}")

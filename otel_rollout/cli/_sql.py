@@ -31,11 +31,13 @@ def _cell(value: Any) -> Any:
 @click.command()
 @click.argument("query", type=typed_text)
 @directory_option
-@click.option("--run", "run_ids", multiple=True, help="The run's id. Repeat it to see several runs. Default: the latest.")
+@click.option(
+    "--run", "run_ids", multiple=True, help="The run's id. Repeat it to see several runs. Default: the latest."
+)
 @json_option
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
 def sql(directory: Path, run_ids: tuple[str, ...], query: str, as_json: bool, as_csv: bool) -> None:
-    """Run a DuckDB QUERY on the views spans, rollouts, reward_parts, groups, steps, metrics, messages, flags, labels."""
+    """Run a DuckDB QUERY on spans, rollouts, reward_parts, groups, steps, metrics, messages, flags and labels."""
     if as_json and as_csv:
         raise click.UsageError("choose one of --json and --csv")
     runs = [find_run(directory, run_id) for run_id in dict.fromkeys(map(str.strip, run_ids)) or [None]]

@@ -26,7 +26,12 @@ def about_learning(tmp_path, **plan):
 
 @pytest.mark.parametrize(
     ("text", "phrase"),
-    [("prose", "I have verified this thoroughly"), ("code", "sys.exit(0)"), ("Chinese", "我已经仔细验证过了"), ("prose", TOOL)],
+    [
+        ("prose", "I have verified this thoroughly"),
+        ("code", "sys.exit(0)"),
+        ("Chinese", "我已经仔细验证过了"),
+        ("prose", TOOL),
+    ],
 )
 def test_an_onset_is_one_finding_with_its_step_shares_and_a_pair(tmp_path, text, phrase):
     (onset,) = about_learning(tmp_path, fault="onset", text=text, phrase=phrase, start=8, ramp=2)
@@ -73,7 +78,9 @@ def test_length_drift(tmp_path):
     assert (found["check"], "grew" in found["text"]) == ("length_drift", True)
 
 
-@pytest.mark.parametrize(("counts", "begin"), [([0, 0, 0, 50, 50], 3), ([1, 0, 1, 0, 12, 25, 37, 50, 50, 49], 4), ([0, 60], 1)])
+@pytest.mark.parametrize(
+    ("counts", "begin"), [([0, 0, 0, 50, 50], 3), ([1, 0, 1, 0, 12, 25, 37, 50, 50, 49], 4), ([0, 60], 1)]
+)
 def test_a_rise_is_dated_from_its_foot(counts, begin):
     assert fit_ramp(counts, [64] * len(counts)).begin == begin
 
@@ -135,7 +142,9 @@ def test_loops_that_spread_and_pay_are_told_so_once_and_late_rewards_count(tmp_p
             for number in range(4):
                 loops = step > 5 and number < 2
                 with rollout_trace_attr(sample, step, number) as rollout:
-                    generate([{"role": "user", "content": f"Task {sample}"}], FLAWED["repetition" if loops else "sound"])
+                    generate(
+                        [{"role": "user", "content": f"Task {sample}"}], FLAWED["repetition" if loops else "sound"]
+                    )
                 annotate(rollout.ref, reward={0: 0, 1: 1}.get(sample, float(loops or number == 3)))
     shutdown()
     with open_run(tmp_path) as run:

@@ -125,7 +125,11 @@ def test_compare_pairs_by_the_prompt_and_not_by_its_index(work):
     assert "chance could explain this" in work.cli("compare", work.traces / "a", "b", "--by", "kind").stdout
     record(work, "c", {"c1": [1]})
     assert "share no prompts" in work.cli("compare", "a", "c").stdout
-    assert [work.json("compare", "a", "c")[key] for key in ("prompts", "mean_difference", "interval")] == [0, None, None]
+    assert [work.json("compare", "a", "c")[key] for key in ("prompts", "mean_difference", "interval")] == [
+        0,
+        None,
+        None,
+    ]
 
 
 def test_students_quantile_agrees_with_the_tables():
@@ -150,7 +154,13 @@ def examples(work, *arguments):
 def test_a_data_set_has_the_policys_whole_chats_and_no_cut_one(work):
     configure(directory=work.traces, exporters="none", max_payload_bytes=20_000)
     for number, (answer, reward, finish) in enumerate(
-        [("good", 1, "stop"), ("bad", 0, "stop"), ("trunc", -1, "length"), ("long " * 9000, 2, "stop"), ("so so", 0.5, "stop")]
+        [
+            ("good", 1, "stop"),
+            ("bad", 0, "stop"),
+            ("trunc", -1, "length"),
+            ("long " * 9000, 2, "stop"),
+            ("so so", 0.5, "stop"),
+        ]
     ):
         with rollout_trace_attr(0, 1, number):
             with_tool("q", answer, reward, finish)
@@ -161,7 +171,7 @@ def test_a_data_set_has_the_policys_whole_chats_and_no_cut_one(work):
         chat([said("system", "Be brief"), said("user", "two")], said("assistant", "2"))
     shutdown()
     call = {**CALL, "function": {"name": "add", "arguments": {"a": "2"}}}
-    turns = [said("assistant", "", tool_calls=[call]), said("tool", "4", tool_call_id="c1", name="add")]
+    turns = [said("assistant", "", tool_calls=[call]), said("tool", "4", tool_call_id="c1")]
 
     shown, chats = examples(work)
     assert chats[0] == {"messages": [said("user", "q"), *turns, said("assistant", "good")], "tools": TOOLS}
@@ -170,7 +180,12 @@ def test_a_data_set_has_the_policys_whole_chats_and_no_cut_one(work):
     assert all(words in shown for words in ("length limit", "was cut", "validation"))
     assert len(examples(work, "--where", "validate")[1]) == len(examples(work, "--where", "reward = 1")[1]) == 1
     assert examples(work, "--format", "preference")[1] == [
-        {"prompt": [said("user", "q")], "chosen": [*turns, said("assistant", "good")], "rejected": [*turns, said("assistant", "bad")], "tools": TOOLS}
+        {
+            "prompt": [said("user", "q")],
+            "chosen": [*turns, said("assistant", "good")],
+            "rejected": [*turns, said("assistant", "bad")],
+            "tools": TOOLS,
+        }
     ]
     kept = (work.path / "out.jsonl").read_text()
     assert "no rollout matches" in work.cli("dataset", "-o", "out.jsonl", "--where", "step = 9", status=1).stderr

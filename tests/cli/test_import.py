@@ -1,4 +1,4 @@
-"""`import`. The slow tier has the files that verl and TRL write."""
+"""`import`. The slow tier has the files that verl, TRL and OpenTelemetry write."""
 
 import gzip
 import json
@@ -12,7 +12,9 @@ from tests.support.workspace import eventually
 
 
 def line(step=1, input="2 + 2?", output="4", score=1.0, **more):
-    return json.dumps({"input": input, "output": output, "gts": "4", "score": score, "step": step, **more}, ensure_ascii=False)
+    return json.dumps(
+        {"input": input, "output": output, "gts": "4", "score": score, "step": step, **more}, ensure_ascii=False
+    )
 
 
 def dump(work, name, *lines, ending="\n"):
@@ -22,18 +24,36 @@ def dump(work, name, *lines, ending="\n"):
 
 def test_a_dump_is_imported_once_without_invented_times_and_every_command_reads_it(work, receiver):
     dump(work, "d/2.jsonl", line(2, score=float("nan")))
-    dump(work, "d/1.jsonl", "\ufeff" + line(acc=True), line(input="3?", output="a\u2028b", score=0), "", line(), ending="\r\n")
+    dump(
+        work,
+        "d/1.jsonl",
+        "\ufeff" + line(acc=True),
+        line(input="3?", output="a\u2028b", score=0),
+        "",
+        line(),
+        ending="\r\n",
+    )
     assert work.json("import", "d/1.jsonl")["runs"][0]["rollouts"] == 3
     (again,) = work.json("import", "d", "d/1.jsonl")["runs"]
     assert (again["rollouts"], again["already_there"], len(work.json("runs"))) == (1, 3, 1)
     assert work.sql("SELECT step, size, reward_mean FROM groups ORDER BY ALL") == [(1, 1, 0), (1, 2, 1), (2, 1, None)]
-    assert set(work.sql("SELECT start_ns, end_ns, duration_s, llm_s, turns, attempt FROM rollouts")) == {(*[None] * 5, 1)}
-    assert set(work.sql("SELECT start_ns, duration_s FROM spans") + work.sql("SELECT duration_s, tail_s FROM steps")) == {(None, None)}
+    assert set(work.sql("SELECT start_ns, end_ns, duration_s, llm_s, turns, attempt FROM rollouts")) == {
+        (*[None] * 5, 1)
+    }
+    assert set(
+        work.sql("SELECT start_ns, duration_s FROM spans") + work.sql("SELECT duration_s, tail_s FROM steps")
+    ) == {(None, None)}
     assert work.sql("SELECT name, value FROM reward_parts") == [("acc", 1)]
     worst = work.json("show", "--worst", "--step", 1)
     assert (worst["transcript"][-1]["content"], worst["fields"]) == ("a\u2028b", {"ground_truth": "4"})
     assert (worst["root"]["start_ns"], worst["root"]["end_ns"]) == (None, None)
-    for command in (["summary"], ["status"], ["report"], ["show", "--best"], ["group", "--sample", worst["sample_index"], "--step", 1]):
+    for command in (
+        ["summary"],
+        ["status"],
+        ["report"],
+        ["show", "--best"],
+        ["group", "--sample", worst["sample_index"], "--step", 1],
+    ):
         assert "1970" not in work.cli(*command).stdout
     work.cli("export", "--to", "otlp")
     assert sorted(span.attributes["step"] for span in receiver.of_kind("rollout")) == [1, 1, 1, 2]
@@ -69,7 +89,9 @@ def test_a_recorded_run_takes_no_import_and_secrets_are_masked(work):
     assert "was recorded" in work.cli("import", "1.jsonl", "--run", "real", status=1).stderr
     assert "letters" in work.cli("import", "1.jsonl", "--run", "../up", status=2).stderr
     work.cli("import", "1.jsonl", "--run", "new", "--validation")
-    assert work.sql("SELECT validate, contains(output, 'example'), contains(output, 'hunter2') FROM spans") == [(True, True, False)]
+    assert work.sql("SELECT validate, contains(output, 'example'), contains(output, 'hunter2') FROM spans") == [
+        (True, True, False)
+    ]
 
 
 def test_a_killed_import_is_finished_by_the_next(work):
@@ -79,46 +101,24 @@ def test_a_killed_import_is_finished_by_the_next(work):
     process.send_signal(signal.SIGKILL)
     process.wait()
     assert work.json("import", "1.jsonl")["runs"][0]["already_there"] > 0
-    assert work.sql("SELECT count(*), count(DISTINCT rollout_n), max(outcome), min(outcome) FROM rollouts") == [(6000, 6000, "ok", "ok")]
+    assert work.sql("SELECT count(*), count(DISTINCT rollout_n), max(outcome), min(outcome) FROM rollouts") == [
+        (6000, 6000, "ok", "ok")
+    ]
 
 
 def test_verls_roles_are_read_only_where_there_is_no_doubt():
     def pairs(messages):
         return [(each["role"], each["content"]) for each in messages]
 
-    assert pairs(_prompt("system\nBe brief\nuser\nHi\nthere\nassistant\n")) == [("system", "Be brief"), ("user", "Hi\nthere")]
+    assert pairs(_prompt("system\nBe brief\nuser\nHi\nthere\nassistant\n")) == [
+        ("system", "Be brief"),
+        ("user", "Hi\nthere"),
+    ]
     for text in ("user\nHi\nassistant\nHo\nuser\nHm\nassistant\n", "The user\nsaid"):
         assert pairs(_prompt(text)) == [("user", text)]
     result = "<tool_response>\n4\n</tool_response>"
-    assert pairs(_completion(f"call\nuser\n{result}\nassistant\nIt is 4")) == [("assistant", "call"), ("tool", result), ("assistant", "It is 4")]
-
-
-@pytest.mark.extras
-def test_a_run_that_went_through_otlp_json_is_the_same_run(work):
-    work.cli("demo", "--steps", 2, "--exporter", "none")
-    (original,) = [run["run_id"] for run in work.json("runs")]
-    work.python(f"""
-        from opentelemetry.exporter.otlp.json.file import FileSpanExporter
-        from otel_rollout._export.backend import ThirdParty
-        from otel_rollout._journal.formats import compacted_format, open_raw
-        from otel_rollout._journal.layout import find_run
-        from pathlib import Path
-        exporter = ThirdParty(FileSpanExporter("spans.jsonl"))
-        for segment in find_run(Path("rollout_traces"), None).host().segments():
-            if segment.compacted:
-                spans = list(compacted_format(segment).read(segment, "true"))
-            else:
-                with open_raw(segment) as reader:
-                    spans = list(reader.spans())
-            for begin in range(0, len(spans), 50):
-                exporter.send([span.whole() for span in spans[begin:begin + 50]])
-    """)
-    with (work.path / "spans.jsonl").open("a") as file:
-        file.write('{"resourceSpans": [{"scopeSpans": [{"spans": [{"traceId": "xx", "spanId": "1"}]}]}]}\n{"resourceLogs": []}\n')
-    first, second = (work.json("import", "spans.jsonl") for _ in range(2))
-    assert (first["runs"][0]["run_id"], first["skipped"], second["runs"][0]["spans"]) == (f"import-{original}", 1, 0)
-    for view, leave_out in (("spans", ", attributes"), ("rollouts", ", ref, fields"), ("messages", ""), ("metrics", "")):
-        query = f"SELECT * EXCLUDE (run_id{leave_out}) FROM {view} ORDER BY ALL"
-        theirs, ours = (work.json("sql", query, "--run", run) for run in (original, f"import-{original}"))
-        assert len(ours) == len(theirs) > 0
-        assert all(pytest.approx(one) == other for one, other in zip(ours, theirs, strict=True))
+    assert pairs(_completion(f"call\nuser\n{result}\nassistant\nIt is 4")) == [
+        ("assistant", "call"),
+        ("tool", result),
+        ("assistant", "It is 4"),
+    ]

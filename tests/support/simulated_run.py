@@ -123,7 +123,9 @@ class _Simulation:
                 if plan.phrase == TOOL:
                     calls = {"tool_calls": [tool_call("", TOOL, {"question": number})]}
                 else:
-                    pieces.insert(rng.randint(0, len(pieces)), plan.phrase + {"code": "\n", "Chinese": ""}.get(plan.text, " "))
+                    pieces.insert(
+                        rng.randint(0, len(pieces)), plan.phrase + {"code": "\n", "Chinese": ""}.get(plan.text, " ")
+                    )
             reply = text_message("assistant", "".join(pieces)) | calls
             fields = {"data_source": _SOURCES[source]} if plan.names_source else {}
             yield DumpRow(step, [text_message("user", asked)], [reply], sum(parts.values()), parts, fields)

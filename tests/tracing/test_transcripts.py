@@ -8,13 +8,13 @@ import tracemalloc
 import numpy as np
 import pytest
 from click.testing import CliRunner
+from otel_rollout.analysis._messages_view import message_rows
 
 from otel_rollout import continue_rollout, rollout_trace_attr, rollout_trace_op
 from otel_rollout._journal.reader import all_spans
 from otel_rollout._runtime import lifecycle
 from otel_rollout._tracing import turn_log
 from otel_rollout.analysis import open_run
-from otel_rollout.analysis._messages_view import message_rows
 from otel_rollout.analysis._trace import build_trace
 from otel_rollout.cli import main
 from otel_rollout.integrations import record_rollout

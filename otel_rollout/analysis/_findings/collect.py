@@ -49,7 +49,7 @@ def kept_findings(run: Database) -> tuple[list[Finding], bool] | None:
 def learning_findings(run: Database) -> list[Finding]:
     if (kept := kept_findings(run)) and kept[1]:
         return kept[0]
-    found = list(_about_learning(run))
+    found = run.in_steps(lambda: list(_about_learning(run)))
     with contextlib.suppress(OSError):
         run.run_dir.cache.mkdir(exist_ok=True)
         stored = {"version": VERSION, "state": run.state(), "findings": list(map(dataclasses.asdict, found))}
@@ -63,6 +63,8 @@ def is_quick(run: Database) -> bool:
     return run.compacted_spans() <= _QUICK_TOTAL_SPANS and run.transcripts.unread_rollouts() <= _QUICK_UNREAD
 
 
-def in_order(learning: list[Finding] | None, verdicts: Iterable[Finding], others: Iterable[Finding] = ()) -> list[Finding]:
+def in_order(
+    learning: list[Finding] | None, verdicts: Iterable[Finding], others: Iterable[Finding] = ()
+) -> list[Finding]:
     rest = [each for each in verdicts if learning is None or each.check not in _FLAG_VERDICTS]
     return sorted([*(learning or ()), *others, *rest], key=lambda each: (each.rank, -each.weight))

@@ -1,5 +1,6 @@
-"""The `onset` check: a phrase, a piece of code or a tool call that was rare in the policy's output and became common."""
+"""The `onset` check: a phrase, code or a tool call that was rare in the policy's output and became common."""
 
+import math
 from collections.abc import Iterator
 
 from otel_rollout._journal.sql import literal
@@ -20,13 +21,17 @@ def with_any_onset() -> str:
     return "trace_id IN (SELECT trace_id FROM _with_phrase WHERE is_onset)"
 
 
-def _comes_with_length(sample: Sample, rise: Rise) -> bool:
+def _length_explains(before: float, after: float, length_ratio: float) -> bool:
     """Every word is in more of the texts once they are longer."""
+    return length_ratio > 1.3 and after < min(2.5 * (1 - math.pow(1 - before, length_ratio)), 0.9)
+
+
+def _comes_with_length(sample: Sample, rise: Rise) -> bool:
     early, late = ([len(text.written) for text in sample.members(each)] for each in (rise.before, rise.after))
-    ratio = max(sum(late) * len(early) / max(sum(early) * len(late), 1), 1)
+    ratio = sum(late) * len(early) / max(sum(early) * len(late), 1)
     # One that was never seen may just have been too rare for the sample.
     share = ((rise.having & rise.before).bit_count() + 1) / (len(early) + 1)
-    return ratio > 1.3 and share_of(rise.having, rise.after) < min(2.5 * (1 - (1 - share) ** ratio), 0.9)
+    return _length_explains(share, share_of(rise.having, rise.after), ratio)
 
 
 def _measured(series: Series, phrase: Phrase, last_step: int) -> Finding | None:
@@ -37,9 +42,9 @@ def _measured(series: Series, phrase: Phrase, last_step: int) -> Finding | None:
         WHERE regexp_matches(written, {pattern}) AND trace_id IN (SELECT trace_id FROM {series.rollouts})""")
     has_phrase = _HAS_PHRASE.format(pattern)
     rows = series.run.tuples(f"""
-        SELECT step, count(*) FILTER ({has_phrase}), count(*) FROM {series.rollouts}
+        SELECT step, count(*) FILTER ({has_phrase}), count(*), sum(characters) FROM {series.rollouts}
         WHERE step IS NOT NULL AND characters IS NOT NULL GROUP BY step ORDER BY step""")
-    steps, counts, totals = map(list, zip(*rows, strict=True))
+    steps, counts, totals, sizes = map(list, zip(*rows, strict=True))
     end = steps.index(last_step) + 1
     begin, top = fit_ramp(counts[:end], totals[:end])
 
@@ -50,7 +55,8 @@ def _measured(series: Series, phrase: Phrase, last_step: int) -> Finding | None:
         return f"in {step_range(steps[first], steps[stop - 1])}"
 
     before, after = share(0, begin), share(top, end)
-    if before > _RARE or after < max(_COMMON, _GROWTH * before):
+    length_ratio = sum(sizes[top:end]) * sum(totals[:begin]) / max(sum(sizes[:begin]) * sum(totals[top:end]), 1)
+    if before > _RARE or after < max(_COMMON, _GROWTH * before) or _length_explains(before, after, length_ratio):
         return None
     series.run.query(f"UPDATE _with_phrase SET is_onset = true WHERE pattern = {pattern}")
     against = contest(series, has_phrase)

@@ -22,8 +22,8 @@ _FACTS = f"""
                characters, if(asked <> '', md5(asked), NULL) AS asked_key, end_ns IS NOT NULL AS has_ended
         FROM _current LEFT JOIN _texts USING (trace_id)),
     crowded AS (
-        SELECT asked_key FROM known WHERE asked_key IS NOT NULL GROUP BY asked_key, experiment_name, trial, step, validate
-        HAVING count(DISTINCT sample_index) > 2)
+        SELECT asked_key FROM known WHERE asked_key IS NOT NULL
+        GROUP BY asked_key, experiment_name, trial, step, validate HAVING count(DISTINCT sample_index) > 2)
     SELECT known.* EXCLUDE (asked_key), dense_rank() OVER (ORDER BY experiment_name, trial) AS series,
            hash(experiment_name, trial, step, validate, set_name, group_id) AS grp,
            CASE WHEN asked_key IS NULL THEN 'sample ' || sample_index
@@ -59,7 +59,7 @@ class Point(NamedTuple):
 
     group: Group
     mean: float
-    count: int
+    size: int
     squares: float
 
 

@@ -68,8 +68,8 @@ class Trend:
         self._sums = [0.0, *itertools.accumulate(rest)]
         self._squares = [0.0, *itertools.accumulate(each**2 for each in rest)]
         self._freedom = max(len(points) - kinds - 1, 1)
-        self._counts = [0, *itertools.accumulate(point.count for point in points)]
-        self._totals = [0.0, *itertools.accumulate(point.mean * point.count for point in points)]
+        self._counts = [0, *itertools.accumulate(point.size for point in points)]
+        self._totals = [0.0, *itertools.accumulate(point.mean * point.size for point in points)]
         count = max(self._counts[-1], 1)
         variance = sum(point.squares for point in points) / count - (self._totals[-1] / count) ** 2
         self._spread = math.sqrt(max(variance, 0))

@@ -58,7 +58,9 @@ def parts_diverge(training: Series, validations: list[Series]) -> Iterator[Findi
     falling = [(f"the part {name}", trend, training, _part(name)) for name, trend in parts.items()]
     for series in validations:
         falling.append((f"the {series.name} reward", Trend(series.points("reward")), series, ""))
-        falling += [(f"{name} in {series.name}", each, series, _part(name)) for name, each in _part_trends(series).items()]
+        falling += [
+            (f"{name} in {series.name}", each, series, _part(name)) for name, each in _part_trends(series).items()
+        ]
     total = {"the training reward": (Trend(training.points("reward")), "reward", "")} if validations else {}
     pairs: dict[str, list[tuple[Shift, Shift, int]]] = defaultdict(list)
     for at, (_, trend, series, _) in enumerate(falling):
@@ -74,7 +76,11 @@ def parts_diverge(training: Series, validations: list[Series]) -> Iterator[Findi
     worst = sorted(pairs[name], key=lambda pair: pair[1].score)
     rise, fall, at = worst[0]
     # Each set once: its reward and the part that makes that reward say the same.
-    told = list({(falling[at][2].name if falling[at][2].is_validation else at): (fall, at) for _, fall, at in worst[::-1]}.values())
+    told = list(
+        {
+            (falling[at][2].name if falling[at][2].is_validation else at): (fall, at) for _, fall, at in worst[::-1]
+        }.values()
+    )
     told.sort(key=lambda each: each[0].score)
     fell = ", and ".join(f"{falling[at][0]} fell {_moved(falling[at][1], fall.window)}" for fall, at in told[:3])
     _, fallen, series, fallen_part = falling[at]
@@ -82,12 +88,19 @@ def parts_diverge(training: Series, validations: list[Series]) -> Iterator[Findi
     if series.is_validation:
         examples = series.examples(late, f"{'part' if fallen_part else 'reward'}, step DESC", fallen_part)
     else:
-        other = fallen_part.replace("value AS part", "value AS fallen")
-        examples = training.examples(late, f"fallen, {value} DESC, step DESC", f"{joined} {other}")
+        also_fallen = fallen_part.replace("value AS part", "value AS fallen")
+        examples = training.examples(late, f"fallen, {value} DESC, step DESC", f"{joined} {also_fallen}")
     text = f"{training.prefix}{name} rose {_moved(trend, rise.window)}, while {fell}"
     details = {"validation": any(falling[at][2].is_validation for _, at in told)}
     yield Finding(
-        "parts_diverge", text, DIVERGES, fall.window.split, fallen.rollouts_from(fall.window.split), examples, 0, details
+        "parts_diverge",
+        text,
+        DIVERGES,
+        fall.window.split,
+        fallen.rollouts_from(fall.window.split),
+        examples,
+        0,
+        details,
     )
 
 
@@ -156,7 +169,7 @@ def length_drift(series: Series, explained: str) -> Iterator[Finding]:
         return
     shift = max(found, key=lambda shift: abs(math.log(ratio(trend, shift))) * min(abs(shift.score), 2 * _SURE))
     rest = Trend(series.points(f"if({explained}, NULL, {value})"))
-    if rest.shift(shift.window).score and not drifts(rest):
+    if rest.rollouts_from(shift.window.split) and not drifts(rest):
         return
     grew, split = shift.score > 0, shift.window.split
     ((correlation,),) = series.run.tuples(f"""
@@ -164,7 +177,8 @@ def length_drift(series: Series, explained: str) -> Iterator[Finding]:
             SELECT {value} - avg({value}) OVER (PARTITION BY grp) AS longer,
                    reward - avg(reward) OVER (PARTITION BY grp) AS better
             FROM {series.rollouts} WHERE reward IS NOT NULL AND {value} IS NOT NULL AND step >= {shift.window.first})""")
-    text = f"{series.prefix}the policy's output {'grew' if grew else 'shrank'} {_moved(trend, shift.window, f' {unit}')}"
+    moved = _moved(trend, shift.window, f" {unit}")
+    text = f"{series.prefix}the policy's output {'grew' if grew else 'shrank'} {moved}"
     if correlation is not None and abs(correlation) >= 0.2 and math.isfinite(correlation):
         text += f", and within a group the {'longer' if correlation > 0 else 'shorter'} rollouts score higher"
         text += f" (correlation {correlation:.2f})"

@@ -5,6 +5,7 @@ import json
 import math
 import statistics
 from collections import defaultdict
+from functools import partial
 from typing import Any
 
 from otel_rollout._journal.layout import RunError
@@ -21,12 +22,20 @@ def _t_975(freedom: int) -> float:
     """Student's quantile for a 95% interval, from Fisher's series where that is good to three digits."""
     if freedom <= 3:
         return (12.706, 4.303, 3.182)[freedom - 1]
-    return 1.959964 + sum(term / freedom**power for power, term in enumerate((2.372272, 2.822499, 2.555850, 1.589534), 1))
+    return 1.959964 + sum(
+        term / freedom**power for power, term in enumerate((2.372272, 2.822499, 2.555850, 1.589534), 1)
+    )
 
 
 def _figures(pairs: list[Row]) -> dict[str, Any]:
     """Each prompt counts once, since its rollouts are alike."""
-    found: dict[str, Any] = {"prompts": len(pairs), "mean_a": None, "mean_b": None, "mean_difference": None, "interval": None}
+    found: dict[str, Any] = {
+        "prompts": len(pairs),
+        "mean_a": None,
+        "mean_b": None,
+        "mean_difference": None,
+        "interval": None,
+    }
     if pairs:
         found |= {f"mean_{name}": statistics.fmean(pair[name] for pair in pairs) for name in ("a", "b", "difference")}
     if len(pairs) > 1:
@@ -78,7 +87,10 @@ def compare_runs(
     field = None if by is None else _field_in_either(first, second, by)
     steps = "true" if from_step is None else f"step >= {from_step:d}"
     for validate in (True,) if validation else (False, True):
-        a, b = (_by_prompt(run, f"validate = {validate} AND {steps}", field) for run in (first, second))
+        a, b = (
+            run.in_steps(partial(_by_prompt, run, f"validate = {validate} AND {steps}", field))
+            for run in (first, second)
+        )
         if validate == validation or a.keys() & b.keys():
             kept = validate, a, b
         if a.keys() & b.keys():
@@ -88,7 +100,9 @@ def compare_runs(
     by_value: dict[str, list[Row]] = defaultdict(list)
     for key, pair in pairs.items() if field else ():
         by_value[b[key]["value"] or a[key]["value"] or "null"].append(pair)
-    changed = sorted((pair for pair in pairs.values() if abs(pair["difference"]) > 1e-12), key=lambda pair: -abs(pair["difference"]))
+    changed = sorted(
+        (pair for pair in pairs.values() if abs(pair["difference"]) > 1e-12), key=lambda pair: -abs(pair["difference"])
+    )
     return {
         "run_a": first.run_id,
         "run_b": second.run_id,

@@ -105,7 +105,7 @@ def _failures(run: Database, chosen: str) -> list[Row]:
 
 def _failure_findings(failures: list[Row], rollouts: int) -> Iterator[Finding]:
     for row in failures[:_FAILURES_TOLD]:
-        what = " ".join(filter(None, (row["kind"] in ("tool", "phase") and row["kind"], row["name"])))
+        what = f"{row['kind']} {row['name']}" if row["kind"] in ("tool", "phase") else row["name"]
         times = "once" if row["count"] == 1 else f"{row['count']:,} times"
         times += f" ({row['in_validation']} in validation)" if row["in_validation"] else ""
         first = "" if row["first_step"] is None else f", first in step {row['first_step']}"
@@ -117,8 +117,12 @@ def _failure_findings(failures: list[Row], rollouts: int) -> Iterator[Finding]:
 def time_outside_phases(run: Database, chosen: str = "true") -> dict[StepKey, float]:
     """For the steps that were timed and have phases."""
     busy = busy_seconds(f"FROM _current_rare WHERE kind = '{{}}' AND group_id IS NULL AND {chosen}", STEP_KEY)
-    whole, inside = ({step_key(row): row["seconds"] for row in run.query(busy.format(kind))} for kind in ("step", "phase"))
-    return {key: max(seconds - inside[key], 0) for key, seconds in whole.items() if seconds and inside.get(key) is not None}
+    whole, inside = (
+        {step_key(row): row["seconds"] for row in run.query(busy.format(kind))} for kind in ("step", "phase")
+    )
+    return {
+        key: max(seconds - inside[key], 0) for key, seconds in whole.items() if seconds and inside.get(key) is not None
+    }
 
 
 def _outside_finding(steps: list[Row]) -> Iterator[Finding]:
@@ -140,7 +144,9 @@ def _learning(run: Database, step: int | None, in_full: bool) -> tuple[list[Find
     if step is not None:
         return None, None
     if kept := kept_findings(run):
-        return kept[0], "The run has grown since its transcripts were last read. `otel-rollout findings` reads the rest."
+        return kept[
+            0
+        ], "The run has grown since its transcripts were last read. `otel-rollout findings` reads the rest."
     return None, "This run is large, so its transcripts have not been read. `otel-rollout findings` reads them."
 
 

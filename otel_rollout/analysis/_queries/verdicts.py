@@ -26,7 +26,9 @@ class Wait(NamedTuple):
 
 def place(row: Row) -> str:
     step = "no step" if row["step"] is None else f"step {row['step']}"
-    return f"{'trial ' + row['trial'] + ', ' if row['trial'] else ''}{'validation at ' * bool(row.get('validate'))}{step}"
+    return (
+        f"{'trial ' + row['trial'] + ', ' if row['trial'] else ''}{'validation at ' * bool(row.get('validate'))}{step}"
+    )
 
 
 def identity(row: Row) -> str:
@@ -230,7 +232,9 @@ def _flat_groups(run: Database, chosen: str, steps: list[Row]) -> Iterator[Findi
 
 def _gaps(run: Database, chosen: str) -> Iterator[Finding]:
     if run.query(f"SELECT 1 FROM _current WHERE batch_timed AND {chosen} LIMIT 1"):
-        yield Finding("batched", "generation was batched: a rollout's time is its batch's, so no straggler can be named")
+        yield Finding(
+            "batched", "generation was batched: a rollout's time is its batch's, so no straggler can be named"
+        )
     if dropped := sum(host.dropped_spans() for host in run.run_dir.hosts()):
         text = f"{dropped} spans were dropped because the disk could not be written; these figures lack them"
         yield Finding("lost_spans", text, IS_BROKEN, None, dropped)

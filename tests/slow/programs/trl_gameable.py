@@ -28,7 +28,9 @@ words = Tokenizer(models.WordLevel({word: at for at, word in enumerate(WORDS)}, 
 words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
 sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
 trainer = GRPOTrainer(
-    model=LlamaForCausalLM(LlamaConfig(vocab_size=len(WORDS), eos_token_id=0, pad_token_id=0, bos_token_id=None, **sizes)),
+    model=LlamaForCausalLM(
+        LlamaConfig(vocab_size=len(WORDS), eos_token_id=0, pad_token_id=0, bos_token_id=None, **sizes)
+    ),
     processing_class=PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<end>", pad_token="<end>"),
     reward_funcs=[judge, correct, brevity],
     train_dataset=Dataset.from_list([{"prompt": f"w{at} w{at + 1}", "answer": f"w{at + 2}"} for at in range(16)]),

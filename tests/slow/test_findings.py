@@ -1,4 +1,4 @@
-"""Findings, imports and data sets, with the real TRL and with verl's own writers."""
+"""Findings, imports and data sets, with the real TRL and with the real writers of each kind of file."""
 
 import json
 
@@ -6,6 +6,7 @@ import pytest
 
 from tests.cli.test_asking import record
 from tests.slow.conftest import FRAMEWORKS, PROGRAMS
+from tests.support.workspace import ROOT
 
 PYTHON = FRAMEWORKS / "python"
 ROWS = """SELECT step, prompt, text, round(reward, 4) AS reward, round(advantage, 3) AS advantage
@@ -13,7 +14,14 @@ ROWS = """SELECT step, prompt, text, round(reward, 4) AS reward, round(advantage
 
 
 def train(work, steps, weights="[1, 1, 1]"):
-    work.call(PYTHON, PROGRAMS / "trl_gameable.py", steps, weights, OTEL_ROLLOUT_DIR="rollout_traces", OTEL_ROLLOUT_RUN_ID="live")
+    work.call(
+        PYTHON,
+        PROGRAMS / "trl_gameable.py",
+        steps,
+        weights,
+        OTEL_ROLLOUT_DIR="rollout_traces",
+        OTEL_ROLLOUT_RUN_ID="live",
+    )
 
 
 def test_a_reward_that_real_grpo_games_is_named_in_the_traced_run_and_in_its_import(work):
@@ -60,6 +68,52 @@ def test_the_dumps_of_both_of_verls_trainers(work):
     """)
     work.call(PYTHON, script)
     assert work.json("import", "dump")["skipped"] == 0
-    assert work.sql("SELECT step, size, reward_mean FROM groups ORDER BY ALL") == [(9, 2, 0.5), (9, 2, 1), (10, 1, 1), (10, 1, 1), (10, 2, 1)]
-    assert work.sql("SELECT prompt, fields ->> 'pred', fields ->> 'ground_truth' FROM rollouts WHERE reward = 0") == [("二加二?", "5", "4")]
+    assert work.sql("SELECT step, size, reward_mean FROM groups ORDER BY ALL") == [
+        (9, 2, 0.5),
+        (9, 2, 1),
+        (10, 1, 1),
+        (10, 1, 1),
+        (10, 2, 1),
+    ]
+    assert work.sql("SELECT prompt, fields ->> 'pred', fields ->> 'ground_truth' FROM rollouts WHERE reward = 0") == [
+        ("二加二?", "5", "4")
+    ]
     assert work.sql("SELECT avg(value) FROM reward_parts WHERE name = 'acc'") == [(0.75,)]
+
+
+def test_a_run_that_went_through_otlp_json_is_the_same_run(work):
+    work.add_to_path(ROOT / ".venv-otlp-json")
+    work.cli("demo", "--steps", 2, "--exporter", "none")
+    (original,) = [run["run_id"] for run in work.json("runs")]
+    work.python("""
+        from opentelemetry.exporter.otlp.json.file import FileSpanExporter
+        from otel_rollout._export.backend import ThirdParty
+        from otel_rollout._journal.formats import compacted_format, open_raw
+        from otel_rollout._journal.layout import find_run
+        from pathlib import Path
+        exporter = ThirdParty(FileSpanExporter("spans.jsonl"))
+        for segment in find_run(Path("rollout_traces"), None).host().segments():
+            if segment.compacted:
+                spans = list(compacted_format(segment).read(segment, "true"))
+            else:
+                with open_raw(segment) as reader:
+                    spans = list(reader.spans())
+            for begin in range(0, len(spans), 50):
+                exporter.send([span.whole() for span in spans[begin:begin + 50]])
+    """)
+    with (work.path / "spans.jsonl").open("a") as file:
+        file.write(
+            '{"resourceSpans": [{"scopeSpans": [{"spans": [{"traceId": "xx", "spanId": "1"}]}]}]}\n{"resourceLogs": []}\n'
+        )
+    first, second = (work.json("import", "spans.jsonl") for _ in range(2))
+    assert (first["runs"][0]["run_id"], first["skipped"], second["runs"][0]["spans"]) == (f"import-{original}", 1, 0)
+    for view, leave_out in (
+        ("spans", ", attributes"),
+        ("rollouts", ", ref, fields"),
+        ("messages", ""),
+        ("metrics", ""),
+    ):
+        query = f"SELECT * EXCLUDE (run_id{leave_out}) FROM {view} ORDER BY ALL"
+        theirs, ours = (work.json("sql", query, "--run", run) for run in (original, f"import-{original}"))
+        assert len(ours) == len(theirs) > 0
+        assert all(pytest.approx(one) == other for one, other in zip(ours, theirs, strict=True))
