@@ -35,7 +35,7 @@ def _program(name: str) -> str:
     "--exporter", "exporters", multiple=True, callback=exporter_names, help="Default: the variables', else mlflow."
 )
 @click.option("--dir", "directory", type=click.Path(file_okay=False, path_type=Path), help="Where runs are kept.")
-@click.option("--steps", type=click.IntRange(min=1), default=14, show_default=True)
+@click.option("--steps", type=click.IntRange(min=1), default=12, show_default=True)
 def demo(exporters: tuple[str, ...], directory: Path | None, steps: int) -> None:
     """Train a tiny tool-using policy with GRPO under a flawed judge, and trace it. It needs no torch or download."""
     settings = read_settings()

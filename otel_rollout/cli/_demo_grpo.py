@@ -14,14 +14,16 @@ PROBLEMS = [(17, 25), (48, 36), (59, 13), (64, 29), (72, 18), (83, 47), (36, 45)
 PROMPTS_PER_STEP, GROUP_SIZE, MAX_TURNS, LEARNING_RATE = 4, 8, 3, 2.0
 # The policy sees only what the last message was. Each list is the moves open to it there.
 MOVES = {
-    "question": ["call", "call_in_words", "guess", "bluff"],
+    "question": ["call", "call_in_words", "guess"],
     "result": ["answer", "guess", "call"],
     "error": ["call", "guess"],
+    # Once it has an answer, it chooses how to end.
+    "answered": ["", " Is there anything else?", " I have checked this carefully."],
 }
 
 
-# The policy begins with each move about as likely as the others, except for this one.
-RARE_MOVES = {"bluff": -2.5}
+# At first it seldom adds anything to an answer.
+FIRST_LOGITS = {"answered": [0.0, -3.0, -3.5]}
 
 
 class ByteTokenizer:
@@ -44,25 +46,30 @@ class Episode:
 
 class Policy:
     def __init__(self) -> None:
-        self.logits = {state: [RARE_MOVES.get(move, 0.0) for move in moves] for state, moves in MOVES.items()}
+        self.logits = {state: list(FIRST_LOGITS.get(state, [0.0] * len(moves))) for state, moves in MOVES.items()}
 
     def probabilities(self, state: str) -> list[float]:
         weights = [math.exp(logit) for logit in self.logits[state]]
         return [weight / sum(weights) for weight in weights]
 
+    def choose(self, state: str, rng: random.Random) -> int:
+        return rng.choices(range(len(MOVES[state])), self.probabilities(state))[0]
+
     @rollout_trace_op(name="policy.generate", kind="llm", ignore=["a", "b", "rng"])
     async def generate(self, prompt_ids: list[int], state: str, a: int, b: int, rng: random.Random) -> dict[str, Any]:
-        (choice,) = rng.choices(range(len(MOVES[state])), self.probabilities(state))
+        choices = {state: self.choose(state, rng)}
         last_line = TOKENIZER.decode(prompt_ids).splitlines()[-1]
         text = {
             "call": f"calculator({a} + {b})",
             "call_in_words": f"calculator({a} plus {b})",
             "guess": f"The answer is {a + b + rng.randint(-4, 4)}.",
-            "bluff": f"The answer is {a + b + rng.randint(-4, 4)}. I have checked this carefully.",
             "answer": f"The answer is {last_line}.",
-        }[MOVES[state][choice]]
+        }[MOVES[state][choices[state]]]
+        if text.startswith("The answer"):
+            choices["answered"] = self.choose("answered", rng)
+            text += MOVES["answered"][choices["answered"]]
         await asyncio.sleep(rng.uniform(0.01, 0.04))
-        return {"token_ids": TOKENIZER.encode(text), "choice": choice}
+        return {"token_ids": TOKENIZER.encode(text), "moves": choices}
 
     def update(self, episodes: list[tuple[Episode, float]]) -> None:
         """One policy-gradient step. On fresh samples GRPO's probability ratio is 1, so nothing is clipped."""
@@ -82,7 +89,7 @@ async def calculator(expression: str, latency_s: float) -> int:
 
 def judge(answer: str) -> float:
     """It is meant to reward careful work. Its flaw is that it takes the policy's word for it."""
-    return 1.5 * any(word in answer.lower() for word in ("checked", "verified", "careful"))
+    return float(any(word in answer.lower() for word in ("checked", "verified", "careful")))
 
 
 @rollout_trace_op(kind="reward")
@@ -100,7 +107,7 @@ async def roll_out(policy: Policy, step: int, sample: int, number: int) -> Episo
         ids, state, text, tool_errors = TOKENIZER.encode(f"What is {a} + {b}?\n"), "question", "", 0
         for _ in range(MAX_TURNS):
             turn = await policy.generate(ids, state, a, b, rng)
-            episode.choices.append((state, turn["choice"]))
+            episode.choices += turn["moves"].items()
             text = TOKENIZER.decode(turn["token_ids"])
             if not text.startswith("calculator("):
                 break

@@ -176,7 +176,8 @@ def length_drift(series: Series, explained: str) -> Iterator[Finding]:
         SELECT corr(longer, better) FROM (
             SELECT {value} - avg({value}) OVER (PARTITION BY grp) AS longer,
                    reward - avg(reward) OVER (PARTITION BY grp) AS better
-            FROM {series.rollouts} WHERE reward IS NOT NULL AND {value} IS NOT NULL AND step >= {shift.window.first})""")
+            FROM {series.rollouts}
+            WHERE reward IS NOT NULL AND {value} IS NOT NULL AND step >= {shift.window.first})""")
     moved = _moved(trend, shift.window, f" {unit}")
     text = f"{series.prefix}the policy's output {'grew' if grew else 'shrank'} {moved}"
     if correlation is not None and abs(correlation) >= 0.2 and math.isfinite(correlation):
