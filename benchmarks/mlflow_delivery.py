@@ -39,7 +39,7 @@ def ready_made(url):
             return real_send(session, request, **options)
         held[request.path_url.rpartition("/")[2]].append(request)
         response = requests.Response()
-        response.status_code = 200
+        response.status_code, response.request, response.url = 200, request, request.url
         return response
 
     with mock.patch.object(requests.Session, "send", hold_back):
