@@ -3,9 +3,6 @@
 import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
-from unittest import mock
-
-import requests
 
 from benchmarks import workload
 from benchmarks.cpu import ROUNDS
@@ -24,49 +21,26 @@ def sender_of_a_step(url):
     return Sender(Progress(host, Destination("mlflow", {"MLFLOW_TRACKING_URI": url})), print, checks_all=False)
 
 
-def rate(action):
+def rate(url, in_flight):
+    """Each sender has a step of its own, and one request in flight."""
+    senders = [sender_of_a_step(url) for _ in range(in_flight)]
     began = time.perf_counter()
-    action()
-    return workload.SPANS_PER_STEP / (time.perf_counter() - began)
-
-
-def ready_made(url):
-    """The requests that the sender would make for a step: first the spans', then the rewards'."""
-    held, real_send = {"traces": [], "assessments": []}, requests.Session.send
-
-    def hold_back(session, request, **options):
-        if not request.path_url.endswith(("/v1/traces", "/assessments")):
-            return real_send(session, request, **options)
-        held[request.path_url.rpartition("/")[2]].append(request)
-        response = requests.Response()
-        response.status_code, response.request, response.url = 200, request, request.url
-        return response
-
-    with mock.patch.object(requests.Session, "send", hold_back):
-        sender_of_a_step(url).drain()
-    return held.values()
-
-
-def rate_in_flight(url, count):
-    def send(request):
-        with requests.Session() as session:
-            session.send(request).raise_for_status()
-
-    groups = ready_made(url)
-    with ThreadPoolExecutor(count) as pool:
-        return rate(lambda: [list(pool.map(send, group)) for group in groups])
+    with ThreadPoolExecutor(in_flight) as pool:
+        list(pool.map(Sender.drain, senders))
+    return in_flight * workload.SPANS_PER_STEP / (time.perf_counter() - began)
 
 
 def measure(label, url, counts):
-    rounds = [(rate(sender_of_a_step(url).drain), *(rate_in_flight(url, n) for n in counts)) for _ in range(ROUNDS)]
-    ours, *others = map(statistics.median, zip(*rounds, strict=True))
-    report(f"MLflow on {label}: our sender", f"{ours:.0f} spans/s")
-    for count, other in zip(counts, others, strict=True):
-        report(f"MLflow on {label}: the same requests ready-made, {count} at a time", f"{other:.0f} spans/s")
+    # The first requests make the experiment and load the server's modules.
+    rate(url, 1)
+    rounds = [[rate(url, count) for count in counts] for _ in range(ROUNDS)]
+    for count, rates in zip(counts, zip(*rounds, strict=True), strict=True):
+        spread = f"{min(rates):.0f} to {max(rates):.0f}"
+        report(f"MLflow on {label}, {count} in flight", f"{statistics.median(rates):.0f} spans/s ({spread})")
 
 
 def main():
     with mlflow_serving(scratch()) as url:
-        measure("SQLite", url, [1])
+        measure("SQLite", url, [1, 2])
     with postgres_serving() as store, mlflow_serving(scratch(), "--workers", 2, store=store) as url:
         measure("PostgreSQL with two workers", url, [1, 2, 4])
