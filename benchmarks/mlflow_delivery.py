@@ -1,8 +1,8 @@
-"""How fast spans reach an MLflow server, and whether several requests at once would be faster."""
+"""How fast spans reach an MLflow server, by the number of requests in flight."""
 
 import statistics
 import time
-from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 from benchmarks import workload
 from benchmarks.cpu import ROUNDS
@@ -11,6 +11,7 @@ from otel_rollout._delivery.destinations import Destination
 from otel_rollout._delivery.progress import Progress
 from otel_rollout._journal.layout import find_run
 from otel_rollout._shipper.sender import Sender
+from otel_rollout_exporters.mlflow._server import Server
 from tests.slow.conftest import mlflow_serving, postgres_serving
 
 
@@ -22,12 +23,11 @@ def sender_of_a_step(url):
 
 
 def rate(url, in_flight):
-    """Each sender has a step of its own, and one request in flight."""
-    senders = [sender_of_a_step(url) for _ in range(in_flight)]
-    began = time.perf_counter()
-    with ThreadPoolExecutor(in_flight) as pool:
-        list(pool.map(Sender.drain, senders))
-    return in_flight * workload.SPANS_PER_STEP / (time.perf_counter() - began)
+    sender = sender_of_a_step(url)
+    with mock.patch.object(Server, "requests_in_flight", in_flight):
+        began = time.perf_counter()
+        sender.drain()
+        return workload.SPANS_PER_STEP / (time.perf_counter() - began)
 
 
 def measure(label, url, counts):

@@ -42,6 +42,8 @@ def sorted_errors() -> Iterator[None]:
 
 
 class ClientStore:
+    requests_in_flight = 1
+
     def __init__(self, uri: str, ui_url: str | None) -> None:
         self.ui_url = ui_url
         self._uri = uri

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from otel_rollout._export import Backend, Refused, Rejected, SpanRecord, Unavailable, describe, keys, variable
 from otel_rollout_exporters._shared.feedback import feedback_in
+from otel_rollout_exporters._shared.side_by_side import send_side_by_side
 from otel_rollout_exporters.mlflow._store import TRACES_PER_CALL, Store, assessment_id
 from otel_rollout_exporters.mlflow._translate import translate
 
@@ -59,10 +60,13 @@ class MlflowSpanExporter(Backend):
         if ui_url := self._store.ui_url:
             page = f"{ui_url}/#/experiments/{self._experiment_id}/traces"
             self.link_template = page + "?selectedEvaluationId=tr-{trace_id}"
-        self._store.log_spans(self._experiment_id, [translate(span) for span in spans])
-        self._put_feedback(spans)
+        send_side_by_side(self._put, spans, self._store.requests_in_flight)
         self._link_to_runs(spans)
         return Rejected()
+
+    def _put(self, spans: Sequence[SpanRecord]) -> None:
+        self._store.log_spans(self._experiment_id, [translate(span) for span in spans])
+        self._put_feedback(spans)
 
     def _put_feedback(self, spans: Sequence[SpanRecord]) -> None:
         wanted = feedback_in(spans)

@@ -25,6 +25,9 @@ _NO_SUCH_EXPERIMENT = str(2**31 - 1)
 
 
 class Server:
+    # Measured in docs/performance.md: a second request helps, and more do not.
+    requests_in_flight = 2
+
     def __init__(self, http: Http) -> None:
         self.ui_url: str | None = without_url_credentials(http.base_url).replace(f"{MASK}@", "")
         self._http = http

@@ -26,6 +26,7 @@ def require_active(name: str, lifecycle_stage: str) -> None:
 
 class Store(Protocol):
     ui_url: str | None
+    requests_in_flight: int
 
     def find_experiment(self, name: str) -> str | None: ...
 
