@@ -19,6 +19,8 @@ class Finding:
     # Orders the findings of one rank, the heaviest first.
     weight: float = 0
     details: dict[str, Any] = field(default_factory=dict)
+    # For a straggler, the span that took the time.
+    cause: str | None = None
 
     def as_json(self) -> dict[str, Any]:
         shared = {"check": self.check, "text": self.text, "step": self.step, "count": self.count}

@@ -60,19 +60,27 @@ def test_the_demo_learns_and_reads_as_conversations_in_mlflow(work):
     shown = work.cli("demo").stdout
     assert all(words in shown for words in ("Verdicts", "report.html", "server --backend-store-uri sqlite:///"))
     rewards = [mean for (mean,) in work.sql("SELECT reward_mean FROM steps")]
-    assert rewards[0] < 0.3 < 0.9 < rewards[-1]
+    assert rewards[0] < 0.3 < 1.5 < rewards[-1]
+    learned = shown.partition("What the policy really learned")[2]
+    assert all(words in learned for words in ("from step 8", '"I have checked this carefully"', "Its sibling without"))
+    first, *others = work.json("findings")
+    rewards = dict(work.sql("SELECT trace_id, reward FROM rollouts"))
+    assert rewards[first["pair"][0]] - rewards[first["pair"][1]] == 1
+    (straggler,) = [each for each in others if each["check"] == "straggler"]
+    assert ("tool calculator" in straggler["text"], straggler["count"] > 1) == (True, True)
 
     client = mlflow.MlflowClient(f"sqlite:///{work.path}/mlflow.db")
     experiment = client.get_experiment_by_name("otel_rollout_demo").experiment_id
     query = "tags.step = '10' AND tags.validate = 'False' AND tags.`rollout.kind` = 'rollout' AND feedback.reward > 0.5"
     traces = client.search_traces(locations=[experiment], filter_string=query)
     info = traces[0].info
-    assert len(traces) == 18
+    assert len(traces) == 32
     assert (info.request_preview.partition("] ")[2][:8], info.response_preview[:13]) == ("What is ", "The answer is")
     assert sorted(each.name for each in info.assessments) == [
         "advantage",
         "reward",
         "reward_correct",
+        "reward_judge",
         "reward_tool_use",
     ]
     assert {span.span_type for span in traces[0].data.spans} == {"AGENT", "CHAT_MODEL", "TOOL", "EVALUATOR"}

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from otel_rollout._journal.files import read_json, write_json
 from otel_rollout.analysis._cache import VERSION
 from otel_rollout.analysis._database import Database
-from otel_rollout.analysis._finding import Finding
+from otel_rollout.analysis._finding import Finding, counted
 from otel_rollout.analysis._findings import trends
 from otel_rollout.analysis._findings.flags import flag_findings, flagged
 from otel_rollout.analysis._findings.onset import onsets, with_any_onset
@@ -63,8 +63,25 @@ def is_quick(run: Database) -> bool:
     return run.compacted_spans() <= _QUICK_TOTAL_SPANS and run.transcripts.unread_rollouts() <= _QUICK_UNREAD
 
 
+def _one_for_each_cause(stragglers: list[Finding]) -> Iterator[Finding]:
+    """They come with the longest wait first. Those without a cause only count the waits that were not looked into."""
+    unnamed = [each for each in stragglers if not each.cause]
+    for cause in dict.fromkeys(each.cause for each in stragglers if each.cause):
+        worst, *others = same = [each for each in stragglers if each.cause == cause]
+        text = worst.text
+        if others:
+            steps = sorted({each.step for each in others if each.step is not None})
+            where = f", in step{'s' * (len(steps) > 1)} {', '.join(map(str, steps))}" if steps else ""
+            text += f"; {cause} also held up {counted(len(others), 'more rollout')}{where}"
+        text += "".join(f"; {each.text}" for each in unnamed)
+        unnamed = []
+        yield dataclasses.replace(worst, text=text, count=len(same), trace_ids=[each.trace_ids[0] for each in same])
+
+
 def in_order(
     learning: list[Finding] | None, verdicts: Iterable[Finding], others: Iterable[Finding] = ()
 ) -> list[Finding]:
     rest = [each for each in verdicts if learning is None or each.check not in _FLAG_VERDICTS]
+    stragglers = _one_for_each_cause([each for each in rest if each.check == "straggler"])
+    rest = [*stragglers, *(each for each in rest if each.check != "straggler")]
     return sorted([*(learning or ()), *others, *rest], key=lambda each: (each.rank, -each.weight))

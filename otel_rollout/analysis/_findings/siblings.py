@@ -4,8 +4,11 @@ import math
 import statistics
 from typing import NamedTuple
 
+from otel_rollout._journal.sql import literal
 from otel_rollout.analysis._finding import counted, number
 from otel_rollout.analysis._findings.series import Series
+
+_GROUPS_FOR_A_PAIR, _ROLLOUTS_FOR_A_PAIR = 30, 64
 
 
 class Contest(NamedTuple):
@@ -29,12 +32,10 @@ class Contest(NamedTuple):
 
 def contest(series: Series, has_trait: str) -> Contest:
     """`has_trait` is SQL on the rollouts."""
+    scored = f"(SELECT *, {has_trait} AS has FROM {series.rollouts} WHERE reward IS NOT NULL)"
     rows = series.run.tuples(f"""
-        SELECT avg(reward) FILTER (has) - avg(reward) FILTER (NOT has) AS difference,
-               max((reward, trace_id)) FILTER (has), min((reward, trace_id)) FILTER (NOT has),
-               min((reward, trace_id)) FILTER (has), max((reward, trace_id)) FILTER (NOT has)
-        FROM (SELECT *, {has_trait} AS has FROM {series.rollouts} WHERE reward IS NOT NULL)
-        GROUP BY grp HAVING difference IS NOT NULL ORDER BY difference, grp""")
+        SELECT avg(reward) FILTER (has) - avg(reward) FILTER (NOT has) AS difference, grp
+        FROM {scored} GROUP BY grp, step HAVING difference IS NOT NULL ORDER BY step, grp""")
     if not rows:
         return Contest(0, 0, 0, [])
     differences = [row[0] for row in rows]
@@ -42,5 +43,13 @@ def contest(series: Series, has_trait: str) -> Contest:
     error = statistics.stdev(differences) / math.sqrt(len(rows)) if len(rows) > 2 else math.inf
     # Few groups say little about their own spread.
     verdict = int(math.copysign(1, mean)) if abs(mean) > max((2.5 + 6 / len(rows)) * error, 1e-9) else 0
-    pair = rows[0][3:] if verdict < 0 else rows[-1][1:3]
-    return Contest(len(rows), mean, verdict, [trace_id for _, trace_id in pair])
+    # A typical pair of recent ones. The widest would differ in much else too, and overstate the case.
+    recent = [group for difference, group in rows if difference * verdict > 0 or not verdict][-_GROUPS_FOR_A_PAIR:]
+    (pair,) = series.run.tuples(f"""
+        WITH near AS MATERIALIZED (
+            FROM {scored} WHERE grp IN ({", ".join(map(str, recent))})
+            QUALIFY row_number() OVER (PARTITION BY grp, has ORDER BY trace_id) <= {_ROLLOUTS_FOR_A_PAIR})
+        SELECT one.trace_id, other.trace_id FROM near one JOIN near other USING (grp) WHERE one.has AND NOT other.has
+        ORDER BY (one.reward - other.reward) * {verdict} <= 0, abs(one.reward - other.reward - {literal(repr(mean))}::DOUBLE),
+                 one.step DESC, 1, 2 LIMIT 1""")
+    return Contest(len(rows), mean, verdict, list(pair))

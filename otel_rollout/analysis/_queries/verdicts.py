@@ -120,7 +120,7 @@ def _describe_waits(run: Database, waits: list[list[Wait]]) -> Iterator[Finding]
             cause = _longest_own_time(spans[trace_id])
             took = f"{_span_name(cause)} took {cause['duration_s']:.1f} s"
             text = f"{place(cause)} waited {wait_s:.1f} s for {identity(cause)}: {took}"
-            yield Finding("straggler", text, WASTES, cause["step"], 1, [trace_id])
+            yield Finding("straggler", text, WASTES, cause["step"], 1, [trace_id], cause=_span_name(cause))
         if len(late) > _STRAGGLERS_NAMED:
             rest = [wait.trace_id for wait in late[_STRAGGLERS_NAMED:]]
             text = f"{place(cause)} also waited for {len(rest)} more rollouts"
