@@ -5,7 +5,7 @@ import statistics
 import subprocess
 import sys
 
-from benchmarks import cpu, encoding, exporters, mlflow_delivery, questions
+from benchmarks import cpu, encoding, exporters, mlflow_delivery, questions, viewer
 from benchmarks.harness import ShipperWatch, Sink, check_delivery, losses, prepare, report, result_of, scratch, start
 from tests.support.workspace import ROOT
 
@@ -56,6 +56,7 @@ PARTS = {
     "mlflow": mlflow_delivery.main,
     "questions": questions.main,
     "findings": questions.findings_on_a_large_run,
+    "viewer": viewer.main,
     "backlog": backlog,
 }
 OTHER_PARTS = {"quick": cpu.quick}

@@ -48,6 +48,7 @@ FLAGS = {
     "dataset": f"{READER} --format --where -o --output",
     "import": f"{READER} --validation --weights",
     "sql": f"{READER} --csv",
+    "view": "--dir --run --host --port --no-open --tokenizer",
     "report": f"{READER} -o --output --step",
 }
 ROLLOUT_VARIABLES = (

@@ -6,7 +6,7 @@ import os
 import shutil
 import time
 import zlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -55,20 +55,24 @@ class CachedTable:
         """Makes the files that are missing or damaged, and returns the SQL that reads them all."""
         if not parts:
             return f"SELECT {', '.join(f'NULL::{kind} AS {name}' for name, kind in self._columns.items())} LIMIT 0"
-        self._scratch.mkdir(exist_ok=True)
-        files, wanted = self._files(), []
-        with sql.connect(threads=1) as connection:
-            for part in parts:
-                path = files.pop(part.name, None)
-                if path is None or path.name != f"{part.name}.{_checksum(path)}.parquet":
-                    self._write(connection, rows_of(part), made := self._scratch / part.name)
-                    path = self._keep(made.rename(f"{made}.{_checksum(made)}.parquet"))
-                wanted.append(path)
-        for stale in files.values():
+        wanted, names = list(self.files(parts, rows_of)), {part.name for part in parts}
+        for stale in (path for name, path in self._files().items() if name not in names):
             with contextlib.suppress(OSError):
                 if time.time() - stale.stat().st_mtime > _GRACE_S:
                     stale.unlink()
         return f"FROM read_parquet({sql.file_list(wanted)})"
+
+    def files(self, parts: Iterable[Part], rows_of: Callable[[Part], Iterable[Mapping[str, Any]]]) -> Iterator[Path]:
+        """Each part's file in turn, made first if it is missing or damaged."""
+        self._scratch.mkdir(exist_ok=True)
+        files = self._files()
+        with sql.connect(threads=1) as connection:
+            for part in parts:
+                path = files.get(part.name)
+                if path is None or path.name != f"{part.name}.{_checksum(path)}.parquet":
+                    self._write(connection, rows_of(part), made := self._scratch / part.name)
+                    path = self._keep(made.rename(f"{made}.{_checksum(made)}.parquet"))
+                yield path
 
     def _write(self, connection: Any, rows: Iterable[Mapping[str, Any]], target: Path) -> None:
         lines, longest = scratch_path(target), 1 << 20

@@ -14,7 +14,7 @@ from otel_rollout._base.settings import read_settings, variable
 from otel_rollout._delivery.destinations import NOT_SHIPPED, Destination, address_variables, problem_with
 from otel_rollout._delivery.progress import Progress, all_progress
 from otel_rollout._export.errors import describe
-from otel_rollout._journal.layout import RunError
+from otel_rollout._journal.layout import HostDir, RunError, Segment
 from otel_rollout._journal.record_writer import RecordWriter, launch_for
 from otel_rollout._journal.span_record import SpanRecord
 from otel_rollout._journal.sql import literal
@@ -22,6 +22,7 @@ from otel_rollout._payload.secrets import SecretKeys
 from otel_rollout._payload.walk import clean_text
 from otel_rollout._shipper.sender import Sender
 from otel_rollout.analysis._database import Database
+from otel_rollout.analysis._trace import Trace
 
 _LONGEST_NAME, _LONGEST_VALUE = 100, 10_000
 _IDENTITY = (*keys.IDENTITY, keys.TRIAL, keys.GROUP_ID)
@@ -52,29 +53,40 @@ def _attribute(name: str, value: str) -> tuple[str, Any]:
 
 def store_labels(run: Database, trace_id: str, labels: Mapping[str, str]) -> tuple[str, list[Progress]]:
     """Returns the whole trace id, and where the labels are still to be sent."""
-    attributes = dict(_attribute(name, value) for name, value in labels.items())
+    attributes = label_attributes(labels)
     trace = run.trace(trace_id)
-    if (root := trace.root).kind != "rollout":
-        raise RunError(f"trace {trace.trace_id} is not a rollout, and only rollouts take labels")
     (row, *_) = run.query(f"""
         SELECT segment, resource FROM _stored
-        WHERE trace_id = {literal(trace.trace_id)} AND span_id = {literal(root.span_id)}""")
+        WHERE trace_id = {literal(trace.trace_id)} AND span_id = {literal(trace.root.span_id)}""")
     host, segment = run.host_of(row["segment"]), run.segment(row["segment"])
-    launch = launch_for(run.run_dir, f"labels of {segment.launch_id}")
-    if project := run.run_dir.project_of(segment.launch_id):
-        run.run_dir.name_project(launch.id, project)
+    return trace.trace_id, write_labels(host, segment, json.loads(row["resource"]), trace, attributes)
+
+
+def label_attributes(labels: Mapping[str, str]) -> dict[str, Any]:
+    return dict(_attribute(name, value) for name, value in labels.items())
+
+
+def write_labels(
+    host: HostDir, segment: Segment, resource: dict[str, Any], trace: Trace, attributes: dict[str, Any]
+) -> list[Progress]:
+    """`segment` and `resource` are those of the rollout's root."""
+    if (root := trace.root).kind != "rollout":
+        raise RunError(f"trace {trace.trace_id} is not a rollout, and only rollouts take labels")
+    launch = launch_for(host.run, f"labels of {segment.launch_id}")
+    if project := host.run.project_of(segment.launch_id):
+        host.run.name_project(launch.id, project)
     destinations = [each.destination for each in all_progress(host) if each.covers(segment.name)]
     destinations = [each for each in destinations if each.name not in NOT_SHIPPED]
     for destination in destinations:
         destination.register(launch)
-    attributes |= {key: root.attributes[key] for key in _IDENTITY if key in root.attributes}
+    attributes = attributes | {key: root.attributes[key] for key in _IDENTITY if key in root.attributes}
     attributes |= {keys.KIND: "annotation", keys.ANNOTATED_NS: time.time_ns()}
-    resource = json.loads(row["resource"]) | {keys.HOST_NAME: host_name(), keys.PID: os.getpid()}
+    resource = resource | {keys.HOST_NAME: host_name(), keys.PID: os.getpid()}
     # Stamped at the root's start: a later time would stretch the trace's duration in MLflow.
     ids, times = (trace.trace_id, os.urandom(8).hex(), root.span_id), (root.start_ns, root.start_ns)
     with contextlib.closing(RecordWriter(launch)) as writer:
         writer.write(SpanRecord(*ids, keys.LABEL_SPAN, *times, attributes, resource))
-    return trace.trace_id, [Progress(launch.host, destination, {launch.id}) for destination in destinations]
+    return [Progress(launch.host, destination, {launch.id}) for destination in destinations]
 
 
 def send_labels(progress: Progress) -> str | None:

@@ -89,13 +89,20 @@ class TranscriptViews:
             JOIN (FROM _all WHERE kind = 'rollout') root USING (trace_id)
             ORDER BY root.start_ns, trace_id, thread, said.position"""
 
+    def message_files(self, parts: list[Part]) -> Iterator[Path]:
+        """The `messages` view part by part, for a search that shows its first hits early."""
+        return self._messages.files(parts, lambda part: self._message_rows(self._rollouts_of(part)))
+
+    def _rollouts_of(self, part: Part) -> list[Row]:
+        return self._reader.query(f"FROM _traces WHERE home = {literal(part.segment)}")
+
     def _filled(self, table: CachedTable, rows_of: Callable[[list[Row]], Iterator[Row]]) -> str:
         parts = self.parts()
         done, total = 0, sum(part.rollouts for part in table.missing(parts))
 
         def rows(part: Part) -> Iterator[Row]:
             nonlocal done
-            yield from rows_of(self._reader.query(f"FROM _traces WHERE home = {literal(part.segment)}"))
+            yield from rows_of(self._rollouts_of(part))
             self.on_progress(done := done + part.rollouts, max(total, done))
 
         return table.query(parts, rows)

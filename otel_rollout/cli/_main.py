@@ -23,7 +23,7 @@ _COMMANDS: tuple[str, ...] = (
     "show",
     "group",
 )
-_COMMANDS += ("grep", "label", "compare", "sql", "dataset", "import", "report")
+_COMMANDS += ("grep", "label", "compare", "sql", "dataset", "import", "view", "report")
 
 
 class _Commands(click.Group):

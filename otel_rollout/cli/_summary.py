@@ -6,8 +6,7 @@ import click
 
 from otel_rollout._journal.layout import RunDir
 from otel_rollout.analysis._database import Database
-from otel_rollout.analysis._queries.summary import step_key, summarise
-from otel_rollout.analysis._report.data import evenly
+from otel_rollout.analysis._queries.summary import evenly, step_key, summarise
 from otel_rollout.cli._findings import print_findings
 from otel_rollout.cli._options import json_option, reads_run
 from otel_rollout.cli._output import as_text, line, print_json, table, table_of

@@ -7,6 +7,7 @@ from otel_rollout._journal.layout import RunError
 from otel_rollout._messages.message import ROLES
 from otel_rollout.analysis._database import Database
 from otel_rollout.analysis._rollout_texts import TOOL_CALL
+from otel_rollout.analysis._transcript_views import Reader
 
 _CALLS = f"""array_to_string(['{TOOL_CALL} ' || call.name || '(' || call.arguments || ')' FOR call IN
     from_json(tool_calls, '[{{"name": "VARCHAR", "arguments": "VARCHAR"}}]')], chr(10))"""
@@ -15,7 +16,7 @@ SEARCHED = f"concat_ws(chr(10), reasoning, nullif(text, ''), {_CALLS})"
 _PLACE = "trace_id, step, sample_index, rollout_n, validate, thread, position, source, role"
 
 
-def pattern_sql(run: Database, pattern: str, is_fixed: bool, ignores_case: bool) -> str:
+def pattern_sql(run: Reader, pattern: str, is_fixed: bool, ignores_case: bool) -> str:
     """The arguments that DuckDB's regular expression functions take after the text."""
     quoted = f"regexp_escape({sql.literal(pattern)})" if is_fixed else sql.literal(pattern)
     found = f"'(?m{'i' * ignores_case})' || {quoted}"

@@ -1,8 +1,8 @@
 """The figures of a run, step by step."""
 
 import json
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
 from otel_rollout._journal.layout import RunError
 from otel_rollout._journal.sql import literal
@@ -11,8 +11,10 @@ from otel_rollout.analysis._finding import IS_BROKEN, WASTES, Finding, counted, 
 from otel_rollout.analysis._findings.collect import in_order, is_quick, kept_findings, learning_findings
 from otel_rollout.analysis._findings.user_checks import Check, installed_checks, run_checks
 from otel_rollout.analysis._queries.verdicts import place, verdicts
+from otel_rollout.analysis._transcript_views import Reader
 from otel_rollout.analysis._views import FAILED, FIELDS, SCORED, SET_NAME, busy_seconds, groups
 
+Item = TypeVar("Item")
 StepKey = tuple[Any, Any, Any]
 STEP_KEY = "experiment_name, trial, step"
 _LISTED = 50
@@ -21,6 +23,13 @@ _FAILURES_TOLD = 5
 
 def step_key(row: Row) -> StepKey:
     return row["experiment_name"], row["trial"], row["step"]
+
+
+def evenly(items: Sequence[Item], count: int) -> list[Item]:
+    """At most `count` of them, the first and the last among them."""
+    if len(items) <= count:
+        return list(items)
+    return [items[round(i * (len(items) - 1) / (count - 1))] for i in range(count)]
 
 
 def _figures(run: Database, chosen: str, validate: bool, field: str | None = None) -> list[Row]:
@@ -32,6 +41,11 @@ def _figures(run: Database, chosen: str, validate: bool, field: str | None = Non
     source = f"""(
         SELECT _current.*, {SET_NAME} AS set_name, {value}::VARCHAR AS split FROM _current {joined}
         WHERE validate = {validate} AND {chosen})"""
+    return figures_of(run, source, validate, field)
+
+
+def figures_of(run: Reader, source: str, validate: bool, field: str | None) -> list[Row]:
+    """`source` has the columns of `_current`, a `set_name`, and the field's value as JSON under `split`."""
     key = f"{STEP_KEY}, set_name, split"
 
     def key_of(row: Row) -> tuple[Any, ...]:

@@ -1,0 +1,124 @@
+"""How fast the viewer answers on a run of a million rollouts, and in how much memory."""
+
+import contextlib
+import os
+import random
+import statistics
+import threading
+import time
+from pathlib import Path
+
+from benchmarks.harness import report, resident_mb, scratch
+from otel_rollout import configure, shutdown
+from otel_rollout._journal import sql
+from otel_rollout._journal.layout import find_run
+from tests.support import simulated_text
+from tests.support.viewer import viewing
+from tests.support.viewer_run import Episode
+from tests.support.workspace import eventually
+
+ROLLOUTS = int(os.environ.get("BENCH_ROLLOUTS", 1_000_000))
+_STEPS, _PER_STEP = 2, 1024
+_RARE = "the answer key"
+
+
+def _record(folder):
+    """Two steps of rollouts with two turns, a tool call and about 2 kB of text. One in a thousand has a rare phrase."""
+    rng, sentences = random.Random(0), simulated_text.sentences_of("prose")
+    configure(directory=folder, run_id="large", exporters="none")
+    for at in range(_STEPS * _PER_STEP):
+        sample, fields = at // 8, {"data_source": f"set {at // 8 % 4}"}
+        episode = Episode(1 + at // _PER_STEP, sample, at % 8, f"Question {sample}: {sentences[sample]}", fields=fields)
+        episode.call("weather", "Paris", rng.random(), reasoning="".join(rng.sample(sentences, 4)))
+        episode.say("".join(rng.sample(sentences, 14)) + _RARE * (at % 1024 == 7))
+        episode.end(rng.random(), {"right": float(rng.random() < 0.5)})
+    shutdown()
+    host = find_run(folder, None).host()
+    eventually(lambda: not host.raw_segments() and not host.fresh_heartbeat(), 300)
+    return host.segments()
+
+
+def large_run(folder):
+    """Copies of those two steps, with ids and steps of their own."""
+    (segment,) = _record(folder)
+    with sql.connect() as connection:
+        connection.execute(f"CREATE TABLE model AS FROM read_parquet({sql.file_list([segment.path])})")
+        for copy in range(1, -(-ROLLOUTS // (_STEPS * _PER_STEP))):
+            name, step = f"{segment.writer}-{copy + 100:06d}", f"step + {_STEPS * copy}"
+            changes = [f"left(md5({it} || {copy}), length({it})) AS {it}" for it in ("trace_id", "span_id", "parent_id")]
+            changes += [f"{time} + {copy} * 200_000_000_000 AS {time}" for time in ("start_ns", "end_ns")]
+            changes += [f"{step} AS step", f"group_id || '/{copy}' AS group_id", f"'{name}' AS segment"]
+            changes += [f"""replace(attributes, '"step":' || step, '"step":' || ({step})) AS attributes"""]
+            target = sql.literal(segment.path.with_name(segment.path.name.replace(segment.name, name)))
+            connection.execute(f"""
+                COPY (SELECT * REPLACE ({", ".join(changes)}) FROM model) TO {target}
+                (COMPRESSION zstd, COMPRESSION_LEVEL 1, ROW_GROUP_SIZE 8192)""")
+    return folder
+
+
+class MemoryWatch(threading.Thread):
+    """The server and its tasks' processes together."""
+
+    def __init__(self, pid):
+        super().__init__(daemon=True)
+        self._pid, self._peak_mb = pid, 0
+        self.start()
+
+    def run(self):
+        while (tasks := Path(f"/proc/{self._pid}/task")).exists():
+            with contextlib.suppress(OSError, KeyError):
+                children = [pid for each in tasks.glob("*/children") for pid in each.read_text().split()]
+                self._peak_mb = max(self._peak_mb, sum(map(resident_mb, [self._pid, *children])))
+            time.sleep(0.05)
+
+    def take_peak(self):
+        peak, self._peak_mb = self._peak_mb, 0
+        return f"{peak:,.0f} MB"
+
+
+def _timed(action):
+    began = time.perf_counter()
+    return action(), time.perf_counter() - began
+
+
+def _spread(figure, actions):
+    times = [_timed(action)[1] for action in actions]
+    report(f"viewer: {figure}", f"median {statistics.median(times):.2f} s, slowest {max(times):.2f} s of {len(times)}")
+
+
+def _search(viewer, figure, text):
+    _, first = _timed(lambda: eventually(lambda: viewer.request("/api/runs/large/rollouts", text=text).json()["rows"], 3600))
+    page, rest = _timed(lambda: viewer.ask("runs/large/rollouts", text=text))
+    report(f"viewer: {figure}", f"first hits in {first:.1f} s, all {page['total']:,} in {first + rest:.0f} s")
+
+
+def measure(folder):
+    with viewing(folder) as viewer:
+        viewer.timeout_s, memory = 3600, MemoryWatch(viewer.process.pid)
+
+        def asking(path, **query):
+            return lambda: viewer.ask(f"runs/large/{path}", **query)
+
+        overview, seconds = _timed(asking("overview"))
+        report(f"viewer: the first overview of {overview['rollouts']:,} rollouts", f"{seconds:.0f} s, {memory.take_peak()}")
+        _, seconds = _timed(lambda: eventually(lambda: not asking("overview")()["findings_note"], 3600, 2))
+        report("viewer: the findings and flags after that", f"{seconds:.0f} s, {memory.take_peak()}")
+        _search(viewer, "the run's first search, for a phrase in 1 of 1,024", _RARE)
+        _spread("the overview", [asking("overview")] * 5)
+        _spread("the overview split by a field", [asking("split", by="data_source")])
+        lists = [{}, {"page": 5000}, {"sort": "reward"}, {"sort": "-duration"}, {"reward_max": 0.1, "tool": "weather"}]
+        lists += [{"field": "data_source=set 1", "sort": "-reward"}, {"step": "100-200"}, {"flag": "repetition"}]
+        _spread("a page of the list", [asking("rollouts", **query) for query in lists])
+        ids = [row["trace_id"] for row in viewer.rows("large", sort="reward")[:20]]
+        _spread("a rollout", [asking(f"rollouts/{each}") for each in ids])
+        _spread("a group", [asking(f"rollouts/{each}/group") for each in ids[:5]])
+        _spread("a step of 1,024", [asking(f"steps/{step}") for step in (1, 2, 3)])
+        _spread("a filter in SQL", [asking("rollouts", where=f"reward < 0.{n} AND turns = 2") for n in (1, 2, 3)])
+        _search(viewer, "a later search, for that phrase", _RARE.upper())
+        _search(viewer, "a later search, for a word in all", "degrees")
+        _spread("a search that finds nothing", [asking("rollouts", text="no such words")])
+        report("viewer: peak memory in these requests", memory.take_peak())
+
+
+def main():
+    measure(large_run(scratch()))

@@ -1,0 +1,195 @@
+/** A rollout's threads: messages with their reasoning, images and tool calls. */
+import { Badge, CopyButton } from "@mantine/core";
+import { memo, useState } from "react";
+import type { Message, Rollout, ToolCall } from "../api/types";
+import { count, counted, own, plain, took } from "../format";
+import { type Parting, textOf } from "../messages";
+import { Outcome } from "./Badges";
+import { Prose } from "./Prose";
+import { Empty } from "./States";
+
+const LONG = 1500;
+const SPEAKERS = { raw: "Raw data, in a shape that is not known", gap: "Left out" };
+
+interface CallProps {
+  call: ToolCall;
+  find?: string;
+  /** Whether a message after it shows what the model was told. */
+  isAnswered?: boolean;
+  parts?: boolean;
+}
+
+function Call({ call: { name, arguments: given, asked, ran }, find, isAnswered, parts }: CallProps) {
+  return (
+    <div className={`call ${ran?.error ? "failed" : ""} ${parts ? "parts" : ""}`}>
+      <div className="call-head">
+        <span className="dim">{asked ? "Tool call" : "Tool ran"}</span>
+        <strong className="mono">{plain(name)}</strong>
+        {ran && <Outcome outcome={ran.outcome} />}
+        <span className="grow" />
+        {ran && ran.outcome !== "open" && <span className="dim nowrap">{took(ran.outcome, ran.duration_s)}</span>}
+      </div>
+      {given.map(([key, value], at) => (
+        <div key={at} className="pair">
+          <span className="dim mono">{plain(key) || "input"}</span>
+          <Prose text={value ?? ""} find={find} mono />
+        </div>
+      ))}
+      {ran?.error && (
+        <div className="pair error">
+          <span>error</span>
+          <Prose text={ran.error} find={find} mono />
+        </div>
+      )}
+      {ran?.result != null &&
+        (isAnswered && ran.result.length > 200 ? (
+          <details>
+            <summary>What the tool returned ({counted(ran.result.length, "character")})</summary>
+            <Prose text={ran.result} find={find} mono />
+          </details>
+        ) : (
+          <div className="pair result">
+            <span className="dim">result</span>
+            <Prose text={ran.result} find={find} mono />
+          </div>
+        ))}
+    </div>
+  );
+}
+
+interface MessageProps {
+  message: Message;
+  number: number;
+  find?: string;
+  isAnswered?: boolean;
+  parting?: Parting;
+}
+
+export const MessageView = memo(function MessageView({ message, number, find, isAnswered, parting }: MessageProps) {
+  const [isFolded, setFolded] = useState(false);
+  const [enlarged, setEnlarged] = useState<number | null>(null);
+  const text = textOf(message);
+  const partsAt = (piece: string) => (parting?.piece === piece ? parting.character : undefined);
+  const kind = ["assistant", "user", "system", "tool"].includes(message.role) ? message.role : "other";
+  return (
+    <article className={`message ${kind}`}>
+      <div className="message-head">
+        <strong>{own(SPEAKERS, message.role) ?? plain(message.role)}</strong>
+        {message.name && <span className="mono dim">{plain(message.name)}</span>}
+        <span className="grow" />
+        {text.length > LONG && (
+          <button type="button" className="quiet" aria-expanded={!isFolded} onClick={() => setFolded(!isFolded)}>
+            {isFolded ? "Unfold" : "Fold"} {count(text.length)} characters
+          </button>
+        )}
+        <CopyButton value={text}>
+          {({ copied, copy }) => (
+            <button type="button" className="quiet on-hover" onClick={copy}>
+              {copied ? "Copied" : "Copy"}
+            </button>
+          )}
+        </CopyButton>
+        <span className="dim">{number}</span>
+      </div>
+      <div className="message-body" hidden={isFolded}>
+        {message.reasoning && (
+          <details className="reasoning" open>
+            <summary>Reasoning</summary>
+            <Prose text={message.reasoning} find={find} parts={partsAt("reasoning")} />
+          </details>
+        )}
+        {message.parts.map((part, at) =>
+          "text" in part ? (
+            <Prose
+              key={at}
+              text={part.text}
+              find={find}
+              parts={partsAt(`part ${at}`)}
+              mono={kind === "tool" || kind === "other"}
+            />
+          ) : (
+            <button
+              key={at}
+              type="button"
+              className={`image ${parting?.piece === `image ${at}` ? "parts" : ""}`}
+              aria-pressed={enlarged === at}
+              title="Enlarge"
+              onClick={() => setEnlarged(enlarged === at ? null : at)}
+            >
+              <img src={part.image} alt={`Attached to message ${number}`} />
+            </button>
+          ),
+        )}
+        {!text && !message.parts.length && <span className="dim">This message is empty.</span>}
+        {message.calls.map((call, at) => (
+          <Call key={at} call={call} find={find} isAnswered={isAnswered} parts={parting?.piece === `call ${at}`} />
+        ))}
+        {parting && !parting.piece && <mark className="parts end">ends here</mark>}
+      </div>
+    </article>
+  );
+});
+
+interface Props {
+  rollout: Rollout;
+  find?: string;
+  /** How many of its first messages are shown elsewhere. */
+  skip?: number;
+  parting?: Parting | null;
+}
+
+export function Conversation({ rollout, find, skip = 0, parting }: Props) {
+  const { threads, other_calls: others } = rollout;
+  if (!threads.length && !others.length) {
+    return (
+      <Empty title={rollout.outcome === "open" ? "Nothing has been said yet" : "No conversation was recorded"}>
+        A conversation is read from calls that are marked <code>kind="llm"</code>, and token ids need a tokenizer. The
+        spans show what was recorded.
+      </Empty>
+    );
+  }
+  let before = 0;
+  return (
+    <div className="conversation">
+      {threads.map(({ source, messages }, number) => {
+        const first = before;
+        before += messages.length;
+        return (
+          <section key={number} className={`thread ${source}`}>
+            {(number > 0 || source !== "policy") && before > skip && (
+              <h3>
+                <Badge color={source === "judge" ? "grape" : "gray"}>
+                  {source === "judge" ? "Judge" : "New thread"}
+                </Badge>
+                {source === "judge"
+                  ? "A model call that scored the rollout. It is not the policy's."
+                  : "This call did not continue the one before. What earlier threads show is left out."}
+              </h3>
+            )}
+            {messages.map(
+              (message, at) =>
+                first + at >= skip && (
+                  <MessageView
+                    key={at}
+                    message={message}
+                    number={first + at + 1}
+                    find={find}
+                    isAnswered={messages[at + 1]?.role === "tool"}
+                    parting={source === "policy" && parting?.message === first + at ? parting : undefined}
+                  />
+                ),
+            )}
+          </section>
+        );
+      })}
+      {others.length > 0 && (
+        <section className="thread">
+          <h3>Tools that ran, whose place in the conversation is not known</h3>
+          {others.map((call, at) => (
+            <Call key={at} call={call} find={find} />
+          ))}
+        </section>
+      )}
+    </div>
+  );
+}

@@ -1,0 +1,118 @@
+/** One prompt across training. */
+import { Button, Table } from "@mantine/core";
+import { useMemo } from "react";
+import { Link, useNavigate, useParams } from "react-router";
+import { rolloutPath, useAnswer, useRunId } from "../api/hooks";
+import { report } from "../api/report";
+import type { Related, Row } from "../api/types";
+import { Validation } from "../components/Badges";
+import { Chart, type Line } from "../components/Chart";
+import { Card, followRow, Heading } from "../components/Layout";
+import { Empty, Show } from "../components/States";
+import { count, counted, finite, fullName, grouped, least, mean, most, number, plain, stepName } from "../format";
+import { ROW_KEYS, useKeys } from "../keys";
+import { to, useTitle } from "../links";
+import { colour, rewardTint } from "../theme";
+
+const rewardsOf = (rows: Row[]) => rows.flatMap((row) => finite(row.reward) ?? []);
+
+function linesOf(rows: Row[]): Line[] {
+  return [false, true]
+    .map((validate): Line => {
+      const bySteps = grouped(
+        rows.filter((row) => Boolean(row.validate) === validate && row.step !== null),
+        (row) => row.step ?? 0,
+      );
+      const points = [...bySteps].map(([step, same]): Line["points"][number] => [step, mean(rewardsOf(same))]);
+      return { name: validate ? "validation" : "training", colour: colour(Number(validate)), dashed: validate, points };
+    })
+    .filter((line) => line.points.length);
+}
+
+function History({ run, data: { rows, total } }: { run: string; data: Related }) {
+  const navigate = useNavigate();
+  const lines = useMemo(() => linesOf(rows), [rows]);
+  const groups = [...grouped(rows, (row) => row.group).values()] as [Row, ...Row[]][];
+  const [first, last, rewards] = [rows[0], groups.at(-1)?.[0], rewardsOf(rows)];
+  const [low, high] = [least(rewards), most(rewards)];
+  if (!first || !last)
+    return <Empty title="This prompt has only superseded rollouts">Its step was done again with other prompts.</Empty>;
+  const part =
+    rows.length < total
+      ? ` ${report ? "This report holds only these" : "These are the latest"} of its ${count(total)}.`
+      : "";
+  const openStep = (step: number) => navigate(to.group(run, rows.find((row) => row.step === step)?.trace_id ?? ""));
+  return (
+    <>
+      <Heading
+        title="One prompt across training"
+        about={`${counted(rows.length, "rollout")} in ${counted(groups.length, "group")}.${part}`}
+      >
+        {groups.length > 1 && (
+          <Button component={Link} variant="default" to={to.pair([run, run], [first.trace_id, last.trace_id])}>
+            First and latest, side by side
+          </Button>
+        )}
+      </Heading>
+      <Card title="Prompt">
+        <div className="prose">{plain(last.prompt) || `No text was recorded for sample ${plain(last.sample)}.`}</div>
+      </Card>
+      {groups.length > 1 && rewards.length > 0 && lines.length > 0 && (
+        <Card title="Mean reward by step">
+          <Chart label="This prompt's mean reward by step" lines={lines} height={180} onStep={openStep} />
+        </Card>
+      )}
+      <div className="card flush">
+        <Table className="rows">
+          <thead>
+            <tr>
+              <th className="w-180">Group</th>
+              <th className="figure w-90">Mean</th>
+              <th>Each rollout's reward</th>
+            </tr>
+          </thead>
+          <tbody>
+            {groups.map((group) => (
+              <tr key={group[0].group} onClick={followRow}>
+                <td>
+                  <Link data-row to={to.group(run, group[0].trace_id)}>
+                    {stepName(group[0].step)}
+                  </Link>{" "}
+                  {group[0].validate && <Validation />}
+                </td>
+                <td className="figure strong">{number(mean(rewardsOf(group)))}</td>
+                <td>
+                  <div className="pills">
+                    {group.map((row) => (
+                      <Link
+                        key={row.trace_id}
+                        className="reward-chip"
+                        title={fullName(row)}
+                        style={{ background: rewardTint(finite(row.reward), low, high) }}
+                        to={to.rollout(run, row.trace_id)}
+                      >
+                        {number(row.reward)}
+                      </Link>
+                    ))}
+                  </div>
+                </td>
+              </tr>
+            ))}
+          </tbody>
+        </Table>
+      </div>
+    </>
+  );
+}
+
+export function Prompt() {
+  const run = useRunId();
+  const { trace = "" } = useParams();
+  useTitle("Prompt", plain(run));
+  useKeys(ROW_KEYS);
+  return (
+    <Show answer={useAnswer<Related>(`${rolloutPath(run, trace)}/prompt`)}>
+      {(data) => <History run={run} data={data} />}
+    </Show>
+  );
+}

@@ -1,0 +1,241 @@
+/** All rollouts, to sort and filter. Its rows stay as they are until the reader asks for newer ones. */
+import { Button, Pagination, Progress, Table } from "@mantine/core";
+import { useEffect, useMemo } from "react";
+import { Link } from "react-router";
+import { unpinList, useChoices, useList, useRun, useRunId } from "../../api/hooks";
+import { report } from "../../api/report";
+import { PAGE_SIZE } from "../../api/reportList";
+import type { ListPage, Row } from "../../api/types";
+import { Labels, Marks, Validation } from "../../components/Badges";
+import { Chart, type Line } from "../../components/Chart";
+import { Card, followRow, Heading } from "../../components/Layout";
+import { Empty, Failure, Show } from "../../components/States";
+import { count, counted, fullName, grouped, NONE, number, percent, plain, took } from "../../format";
+import { ROW_KEYS, useKeys } from "../../keys";
+import { to, useQueryValues, useTitle } from "../../links";
+import { colour } from "../../theme";
+import { CONDITIONS, Filters } from "./Filters";
+import { SaveDataset } from "./SaveDataset";
+
+const COLUMNS = [
+  ["step", "Step", "w-70"],
+  ["sample", "Sample", "w-110"],
+  [null, "Prompt", ""],
+  ["reward", "Reward", "figure w-90"],
+  ["advantage", "Advantage", "figure w-100 wide-only"],
+  ["turns", "Turns", "figure w-70"],
+  ["tokens", "Tokens", "figure w-80"],
+  ["duration", "Time", "figure w-100"],
+] as const;
+
+function Shares({ page }: { page: ListPage }) {
+  const [, change] = useQueryValues();
+  const lines = useMemo(() => {
+    const shares = page.shares
+      .filter((share) => share.step !== null)
+      .sort((a, b) => Number(a.validate) - Number(b.validate));
+    const hasSeries = new Set(shares.map((share) => share.series)).size > 1;
+    const byName = grouped(
+      shares,
+      (share) => `${hasSeries ? `${share.series}, ` : ""}${share.validate ? "validation" : "training"}`,
+    );
+    return [...byName].map(
+      ([name, rows], at): Line => ({
+        name,
+        colour: colour(at),
+        dashed: rows[0]?.validate,
+        points: rows.map((share) => [share.step ?? 0, share.matching / share.rollouts]),
+      }),
+    );
+  }, [page.shares]);
+  const note = report
+    ? "Only for the steps that this report holds whole."
+    : page.searching
+      ? "Of the rollouts that have been searched so far."
+      : "Click a step to list it.";
+  return (
+    lines.length > 0 && (
+      <Card title="The share that matches at each step" aside={<span className="dim">{note}</span>}>
+        <Chart
+          label="The share that matches at each step"
+          lines={lines}
+          height={120}
+          fromZero
+          format={percent}
+          onStep={(step) => change({ step: String(step), page: null })}
+        />
+      </Card>
+    )
+  );
+}
+
+function RolloutRow({ row, address, showsSeries }: { row: Row; address: string; showsSeries: boolean }) {
+  return (
+    <tr onClick={followRow} data-trace={row.trace_id}>
+      <td>{row.step ?? <span className="dim">no step</span>}</td>
+      <td className="cut" title={fullName(row)}>
+        {row.sample === null ? NONE : plain(row.sample)}{" "}
+        <span className="dim">{row.rollout_n !== null && `#${row.rollout_n}`}</span>
+      </td>
+      <td>
+        <div className="with-marks">
+          <Link data-row to={address} className="cut" title={plain(row.prompt)}>
+            {plain(row.prompt) || fullName(row)}
+          </Link>
+          {showsSeries && <span className="dim cut">{plain(row.series)}</span>}
+          {row.validate && <Validation />}
+          <Marks row={row} />
+          <Labels labels={row.labels} />
+        </div>
+        {row.hit && (
+          <div className="hit">
+            <b>{plain(row.hit.role)}</b> {plain(row.hit.before)}
+            <mark className="found">{plain(row.hit.match)}</mark>
+            {plain(row.hit.after)}
+            {row.hit.after.length >= 120 && "…"}
+          </div>
+        )}
+      </td>
+      <td className="figure strong">{number(row.reward)}</td>
+      <td className="figure wide-only">{number(row.advantage)}</td>
+      <td className="figure">{number(row.turns)}</td>
+      <td className="figure">{number(row.output_tokens)}</td>
+      <td
+        className="figure"
+        title={row.batch_timed ? "Generation was batched, so this is the batch's time." : undefined}
+      >
+        {took(row.outcome, row.duration_s)}
+        {row.batch_timed && "*"}
+      </td>
+    </tr>
+  );
+}
+
+function Rows({ run, page, showsSeries }: { run: string; page: ListPage; showsSeries: boolean }) {
+  const [query, change] = useQueryValues();
+  const sort = query.get("sort") || "-step";
+  const [at, pages] = [page.first / PAGE_SIZE + 1, Math.ceil(page.total / PAGE_SIZE)];
+  const turn = (next: number) => {
+    change({ page: next > 1 ? String(next) : null });
+    scrollTo(0, 0);
+  };
+  useKeys({ ...ROW_KEYS, "[": at > 1 && (() => turn(at - 1)), "]": at < pages && (() => turn(at + 1)) });
+  const findOf = (row: Row) => (query.has("regex") ? row.hit?.match : query.get("text"));
+  if (!page.rows.length) {
+    if (page.searching) return <Empty title="No match so far">The search goes on, from the latest step back.</Empty>;
+    if (page.total)
+      return (
+        <Empty title="The list has no such page">
+          <Link to={`?${new URLSearchParams([...query].filter(([name]) => name !== "page"))}`}>
+            Go to its first page.
+          </Link>
+        </Empty>
+      );
+    return page.rollouts ? (
+      <Empty title="No rollout matches">Loosen the filters above, or clear them.</Empty>
+    ) : (
+      <Empty title="There are no rollouts yet">They appear here by themselves.</Empty>
+    );
+  }
+  return (
+    <div className="card flush">
+      <Table className="rows fixed sticky">
+        <thead>
+          <tr>
+            {COLUMNS.map(([key, name, style]) => (
+              <th
+                key={name}
+                className={style}
+                aria-sort={sort === key ? "ascending" : sort === `-${key}` ? "descending" : undefined}
+              >
+                {key ? (
+                  <button
+                    type="button"
+                    onClick={() => change({ sort: sort === `-${key}` ? key : `-${key}`, page: null })}
+                  >
+                    {name}
+                  </button>
+                ) : (
+                  name
+                )}
+              </th>
+            ))}
+          </tr>
+        </thead>
+        <tbody>
+          {page.rows.map((row) => (
+            <RolloutRow
+              key={row.trace_id}
+              row={row}
+              showsSeries={showsSeries}
+              address={to.rollout(run, row.trace_id, { find: findOf(row), list: `?${query}` })}
+            />
+          ))}
+        </tbody>
+      </Table>
+      <div className="pages">
+        <span className="dim">
+          {count(page.first + 1)} to {count(page.first + page.rows.length)} of {count(page.total)}
+        </span>
+        <Pagination
+          size="sm"
+          hideWithOnePage
+          total={pages}
+          value={at}
+          onChange={turn}
+          getControlProps={(control) => ({ "aria-label": `The ${control} page` })}
+        />
+      </div>
+    </div>
+  );
+}
+
+export function List() {
+  const run = useRunId();
+  const [query] = useQueryValues();
+  const choices = useChoices(run).data;
+  const answer = useList(run, query);
+  const [page, now] = [answer.data, useRun(run).data];
+  const isBehind = Boolean(page && now?.version && now.version > page.version);
+  const newer = (now?.rollouts ?? 0) - (page?.rollouts ?? 0);
+  // With no rows to move, or none to add, there is nothing to ask about.
+  const followsRun = isBehind && !page?.searching && (!page?.rows.length || (!newer && now?.state !== "running"));
+  useEffect(() => {
+    if (followsRun) unpinList(run, query);
+  }, [followsRun, run, query]);
+  useTitle("Rollouts", plain(run));
+  const [searched, total] = page?.searching ?? [1, 1];
+  const among = report
+    ? ` among those in this report. The run has ${count(page?.rollouts ?? 0)}`
+    : ` of the run's ${count(page?.rollouts ?? 0)}`;
+  const found =
+    page &&
+    (page.searching
+      ? `${counted(page.total, "rollout")} so far, with ${percent(searched, total)} searched…`
+      : `${counted(page.total, "rollout")}${page.total < page.rollouts ? among : ""}.`);
+  return (
+    <>
+      <Heading title="Rollouts" about={<span role="status">{found ?? "\u00a0"}</span>}>
+        {isBehind && !followsRun && (
+          <Button onClick={() => unpinList(run, query)}>
+            {newer > 0 ? `Show ${counted(newer, "newer rollout")}` : "Update the list"}
+          </Button>
+        )}
+        {!report && <SaveDataset run={run} query={query} page={page} />}
+      </Heading>
+      <Filters choices={choices} />
+      {page?.searching && !answer.error && (
+        <Progress className="searching" value={(100 * searched) / total} size="xs" aria-label="Rollouts searched" />
+      )}
+      {page?.searching && answer.error && <Failure answer={answer} />}
+      <Show answer={answer}>
+        {(data) => (
+          <>
+            {CONDITIONS.some((name) => query.get(name)) && <Shares page={data} />}
+            <Rows run={run} page={data} showsSeries={(choices?.series.length ?? 0) > 1 && !query.has("series")} />
+          </>
+        )}
+      </Show>
+    </>
+  );
+}

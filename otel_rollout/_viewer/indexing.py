@@ -1,0 +1,116 @@
+"""Writes a run's index: one DuckDB file that answers a page's questions without opening thousands of segments."""
+
+import time
+from pathlib import Path
+
+from otel_rollout._journal.sql import literal
+from otel_rollout.analysis._database import Database, Row
+from otel_rollout.analysis._findings.series import make_facts
+from otel_rollout.analysis._queries.summary import phase_times, step_key, summarise
+from otel_rollout.analysis._views import SET_NAME
+
+# Experiments and Tune trials that share a run each count their own steps.
+SERIES = "concat_ws(' / ', experiment_name, trial)"
+GROUP = f"experiment_name, trial, step, validate, {SET_NAME}, group_id, attempt"
+# The columns that the `rollouts` view lacks.
+ADDED_COLUMNS = "row, series, grp, prompt_key, flags, tools, home"
+# Flags need the transcripts. More than so many are left to a task of their own, so that the first page is not late.
+_MOST_UNREAD = 20_000
+_MOST_NAMES = 500
+
+
+def series_of(row: Row) -> str:
+    return " / ".join(each for each in (row["experiment_name"], row["trial"]) if each is not None)
+
+
+def _tables(has_texts: bool) -> dict[str, str]:
+    flags = "SELECT trace_id, list_sort(list(name)) AS flags FROM flags GROUP BY ALL"
+    keys = "SELECT trace_id, prompt_key AS known_key FROM _facts"
+    if not has_texts:
+        flags, keys = (
+            f"SELECT '' AS trace_id, NULL::{column}" for column in ("VARCHAR[] AS flags", "VARCHAR AS known_key")
+        )
+    return {
+        "_traces": "FROM _traces ORDER BY home",
+        "places": "SELECT DISTINCT trace_id, segment FROM _stored",
+        # Apart from the next, since one query that joined and sorted them would need the memory for both.
+        "unsorted": "SELECT * EXCLUDE (ref) FROM rollouts",
+        "rollouts": f"""
+            WITH numbered AS (
+                SELECT trace_id, (row_number() OVER (ORDER BY {SERIES}, step, validate, {SET_NAME}, attempt,
+                                  sample_index, group_id, rollout_n, start_ns, trace_id))::INTEGER AS row
+                FROM viewer.unsorted)
+            SELECT row, unsorted.*, {SERIES} AS series, hash({GROUP}) AS grp,
+                   hash(coalesce(known_key, nullif(concat_ws(' ', sample_index, prompt), ''), trace_id)) AS prompt_key,
+                   coalesce(flags, []) AS flags, coalesce(tools, []) AS tools, home
+            FROM viewer.unsorted JOIN numbered USING (trace_id) LEFT JOIN ({flags}) USING (trace_id)
+            LEFT JOIN ({keys}) USING (trace_id) LEFT JOIN (SELECT trace_id, tools, home FROM _traces) USING (trace_id)
+            ORDER BY row""",
+        "fields": """
+            SELECT row, entry.key AS name, entry.value AS value FROM (
+                SELECT row, unnest(map_entries(fields::JSON::MAP(VARCHAR, VARCHAR))) AS entry FROM viewer.rollouts)""",
+        "reward_parts": "FROM reward_parts",
+        "labels": "FROM labels",
+        "metrics": f"""
+            SELECT {SERIES} AS series, name, step, avg(value) AS value, count(*) AS logged
+            FROM (FROM metrics WHERE step IS NOT NULL
+                  QUALIFY attempt = max(attempt) OVER (PARTITION BY experiment_name, trial, name, step))
+            GROUP BY ALL ORDER BY name, step""",
+        "phases": f"""
+            SELECT {SERIES} AS series, step, name, kind, start_ns, end_ns, outcome FROM _current_rare
+            WHERE kind IN ('step', 'phase') AND group_id IS NULL""",
+        "calls": """
+            SELECT hash(trace_id) AS trace, step, kind, coalesce(tool_name, name) AS name, start_ns, end_ns, outcome
+            FROM _with_kinds WHERE kind IN ('llm', 'tool', 'reward') AND group_id IS NOT NULL AND symbolic IS NULL""",
+    }
+
+
+def _choices(run: Database) -> Row:
+    """What the filters can offer."""
+
+    def names(query: str) -> list[str]:
+        return [name for (name,) in run.tuples(f"SELECT DISTINCT * FROM ({query}) ORDER BY 1 LIMIT {_MOST_NAMES}")]
+
+    fields = run.query(f"""
+        SELECT name, count(*) AS distinct_values, list(value ORDER BY count DESC, value) FILTER (place <= 50) AS values
+        FROM (SELECT name, value, count(*) AS count,
+                     row_number() OVER (PARTITION BY name ORDER BY count(*) DESC, value) AS place
+              FROM viewer.fields WHERE length(value) <= 200 GROUP BY name, value)
+        GROUP BY name ORDER BY name LIMIT {_MOST_NAMES}""")
+    return {
+        "series": names("SELECT series FROM viewer.rollouts UNION SELECT series FROM viewer.metrics"),
+        "outcomes": names("SELECT outcome FROM viewer.rollouts"),
+        "flags": names("SELECT unnest(flags) FROM viewer.rollouts"),
+        "tools": names("SELECT unnest(tools) FROM viewer.rollouts"),
+        "metrics": names("SELECT name FROM viewer.metrics"),
+        "fields": fields,
+    }
+
+
+def _write(run: Database, path: Path) -> Row:
+    summary = summarise(run)
+    outermost: dict[object, dict[str, float]] = {}
+    for row in phase_times(run):
+        if row["outermost"]:
+            outermost.setdefault(step_key(row), {})[row["name"]] = row["seconds"]
+    for row in summary["steps"]:
+        row["phases"] = outermost.get(step_key(row), {})
+    if has_texts := run.transcripts.unread_rollouts() <= _MOST_UNREAD:
+        make_facts(run)
+    # Each time, because meeting a damaged file begins a new connection.
+    attach = f"ATTACH IF NOT EXISTS {literal(path)} AS viewer"
+    for name, query in _tables(has_texts).items():
+        run.query(f"{attach}; CREATE OR REPLACE TABLE viewer.{name} AS {query}")
+    choices = _choices(run)
+    (counts,) = run.query("SELECT count(*) FILTER (NOT superseded) AS rollouts, count(*) AS rows FROM viewer.rollouts")
+    sizes = {name: run.size_of(name) for (name,) in run.tuples("SELECT DISTINCT segment FROM viewer.places")}
+    # The latest first, as the list has them, for a search to go through.
+    latest = dict(run.tuples("SELECT home, max(row) FROM viewer.rollouts GROUP BY home"))
+    parts = sorted(run.transcripts.parts(), key=lambda part: -latest.get(part.segment, 0))
+    run.query("DROP TABLE viewer.unsorted; DETACH viewer")
+    return {"summary": summary, "choices": choices, "has_flags": has_texts, "sizes": sizes, "parts": parts, **counts}
+
+
+def write_index(run: Database, path: Path, opened_ns: int | None = None) -> Row:
+    """Returns what `Index` needs beside the file. `opened_ns` is a time before the run was opened."""
+    return {"opened_ns": opened_ns or time.time_ns()} | run.in_steps(lambda: _write(run, path))

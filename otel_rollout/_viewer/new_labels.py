@@ -1,0 +1,52 @@
+"""Labels that are set from the page. They are stored at once, and shown before any index has them."""
+
+import json
+import time
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+
+from otel_rollout._base import keys
+from otel_rollout._delivery.progress import Progress
+from otel_rollout._journal.sql import literal
+from otel_rollout._viewer.index import Index, Stored
+from otel_rollout.analysis._labels import label_attributes, send_labels, write_labels
+
+# One at a time and in the background, so that a slow backend does not hold up the next key.
+_sending = ThreadPoolExecutor(1, "otel_rollout labels")
+
+
+class NewLabels:
+    def __init__(self) -> None:
+        self._set: dict[tuple[str, str], tuple[str, int]] = {}
+        # Why a backend does not have them yet.
+        self.unsent: dict[str, str] = {}
+
+    def store(self, stored: Stored, labels: Mapping[str, str]) -> None:
+        attributes = label_attributes(labels)
+        backends = write_labels(stored.host, stored.segment, stored.resource, stored.trace, attributes)
+        for key, value in attributes.items():
+            text = value if isinstance(value, str) else json.dumps(value)
+            self._set[stored.trace.trace_id, key.removeprefix(keys.ANNOTATION_PREFIX)] = text, time.time_ns()
+        for progress in backends:
+            _sending.submit(self._send, progress)
+
+    def _send(self, progress: Progress) -> None:
+        if error := send_labels(progress):
+            self.unsent[str(progress.destination)] = error
+        else:
+            self.unsent.pop(str(progress.destination), None)
+
+    def table(self, index: Index) -> str:
+        """SQL for the index's labels with the newer ones laid over them."""
+        newer = [
+            # As hex, since SQL's text cannot hold every character.
+            f"({literal(trace_id)}, {literal(name)}, decode(unhex('{value.encode().hex()}')), {set_ns})"
+            for (trace_id, name), (value, set_ns) in list(self._set.items())
+            if set_ns > index.about["opened_ns"]
+        ]
+        if not newer:
+            return "labels"
+        return f"""(
+            SELECT trace_id, name, arg_max(value, time_ns) AS value
+            FROM (SELECT trace_id, name, value, time_ns FROM labels UNION ALL VALUES {", ".join(newer)})
+            GROUP BY trace_id, name HAVING arg_max(value, time_ns) <> '')"""

@@ -1,0 +1,225 @@
+"""Chooses what goes into a report, so that it stays under 20 MB on any run, and notes what is left out."""
+
+import contextlib
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from otel_rollout._journal.layout import RunError
+from otel_rollout._journal.sql import literal
+from otel_rollout._viewer.index import Index, connect
+from otel_rollout._viewer.indexing import write_index
+from otel_rollout._viewer.json_text import to_json
+from otel_rollout._viewer.queries import overview, related
+from otel_rollout._viewer.queries.rollout import rollout_page
+from otel_rollout._viewer.queries.rows import rows_numbered, rows_of_traces
+from otel_rollout._viewer.queries.tokens import token_view
+from otel_rollout._viewer.shortening import within
+from otel_rollout.analysis._database import Database, Row
+from otel_rollout.analysis._queries.rollouts import backend_links
+from otel_rollout.analysis._queries.runs import describe_run
+from otel_rollout.analysis._queries.status import run_status
+from otel_rollout.analysis._queries.summary import evenly
+
+# A series and a step.
+Step = tuple[str, int | None]
+
+# The app takes about 1 MB.
+MAX_DATA_BYTES = 18_000_000
+_MAX_STEPS, _MAX_DETAILED_STEPS = 2000, 40
+_MAX_FIELDS, _MAX_TRACES_LISTED = 12, 200
+# No step takes more than a quarter of the room, unless it was asked for, and no rollout more than an eighth.
+_STEP_SHARE, _ROLLOUT_SHARE = 4, 8
+_ROLLOUTS_PER_READ = 256
+_MEGABYTES = 500
+
+
+def _size(value: Any) -> int:
+    """With room for its key."""
+    return len(to_json(value)) + 50
+
+
+def _step_of(row: Row) -> Step:
+    return row["series"], row["step"]
+
+
+def _steps_by_interest(index: Index, steps: list[Row]) -> Iterator[Step]:
+    training, validation = ([row for row in steps if row["validate"] == each] for each in (False, True))
+    yield from map(_step_of, training[-1:] + validation[-1:])
+    if figures := index.about["summary"]["steps"]:
+        places = range(len(figures))
+        yield _step_of(training[max(places, key=lambda at: figures[at]["tail_s"] or 0)])
+        yield _step_of(
+            training[min(places, key=lambda at: (figures[at]["reward_min"] is None, figures[at]["reward_min"]))]
+        )
+    for count in (2, 5, 9, 17, _MAX_DETAILED_STEPS):
+        yield from map(_step_of, evenly(training or validation, count))
+
+
+def _rows_by_interest(index: Index, step: Step) -> list[int]:
+    """Group by group, in case not all fit. The slowest and the worst take turns, as do training and validation."""
+    found = index.query(
+        f"""
+        WITH own AS (
+            SELECT row, grp, validate, end_ns, reward FROM rollouts
+            WHERE series = {literal(step[0])} AND step IS NOT DISTINCT FROM ? AND NOT superseded),
+        ranked AS (
+            SELECT grp, least(row_number() OVER (PARTITION BY validate ORDER BY max(coalesce(end_ns, 9e18)) DESC, grp),
+                              row_number() OVER (PARTITION BY validate ORDER BY min(reward) NULLS FIRST, grp)) AS place
+            FROM own GROUP BY grp, validate)
+        SELECT row FROM own JOIN ranked USING (grp) ORDER BY place, grp, row""",
+        [step[1]],
+    )
+    return [row["row"] for row in found]
+
+
+class _Report:
+    def __init__(self, index: Index, wanted: Sequence[int]) -> None:
+        self._index, run_dir = index, index.run_dir
+        whole = overview.overview(index)
+        if not whole["steps"]:
+            raise RunError(f"run {run_dir.run_id} has no rollouts to report; `otel-rollout status` shows what it has")
+        every = list(dict.fromkeys(map(_step_of, whole["steps"])))
+        if missing := set(wanted) - {step for _, step in every}:
+            raise RunError(f"run {run_dir.run_id} has no training rollouts in step {min(missing)}, nor validation ones")
+        self._is_asked = bool(wanted)
+        asked = [step for step in every if step[1] in wanted]
+        self._detailed = asked or list(dict.fromkeys(_steps_by_interest(index, whole["steps"])))[:_MAX_DETAILED_STEPS]
+        validated = list(dict.fromkeys(_step_of(row) for row in whole["steps"] if row["validate"]))
+        most = _MAX_STEPS
+        while True:
+            self._kept = {*evenly(every, most), *evenly(validated, most // 4 + 2), *self._detailed}
+            shown = whole | {"steps": self._thinned(whole["steps"])}
+            if _size(shown) < MAX_DATA_BYTES // 4 or (most := most // 2) < 2:
+                break
+        status = run_status(run_dir)
+        self._tokens: dict[str, Row] = {}
+        self._tokens_size = 0
+        self.data: Row = {
+            "run": describe_run(run_dir) | {"version": "report", "rollouts": whole["rollouts"]},
+            "made_s": index.about["opened_ns"] / 1e9,
+            "status": overview.short_status(status, _MAX_TRACES_LISTED),
+            "overview": shown,
+            "choices": overview.choices(index),
+            **{name: {} for name in ("splits", "metrics", "rollouts", "tokens", "group_sizes", "prompt_sizes")},
+            "timelines": [],
+            "whole_steps": [],
+            "detailed_steps": [],
+            "left_out": {"steps": len(every) - len(self._kept), "shortened": 0, "named": 0},
+        }
+        self._left = MAX_DATA_BYTES - _size(self.data)
+
+    def _thinned(self, rows: list[Row]) -> list[Row]:
+        return [row for row in rows if _step_of(row) in self._kept]
+
+    def _takes(self, value: Any, floor: int = 0) -> bool:
+        """Whether it fits with `floor` bytes to spare. If so, its room is taken."""
+        if fits := (size := _size(value)) <= self._left - floor:
+            self._left -= size
+        return fits
+
+    def add_figures(self) -> None:
+        floor, choices = self._left - self._left // 4, self.data["choices"]
+        for name in choices["metrics"]:
+            found = [
+                each | {key: evenly(each[key], _MAX_STEPS) for key in ("steps", "values")}
+                for each in overview.metric(self._index, name)
+            ]
+            if self._takes([name, found], floor + (self._left - floor) // 3):
+                self.data["metrics"][name] = found
+        for field in sorted(choices["fields"], key=lambda field: field["distinct_values"])[:_MAX_FIELDS]:
+            split = overview.split_steps(self._index, field["name"])
+            if self._takes([field["name"], split := split | {"steps": self._thinned(split["steps"])}], floor):
+                self.data["splits"][field["name"]] = split
+
+    def _add_rollouts(self, rows: dict[str, Row | None], most_each: int, floor: int) -> bool:
+        """Whether all of them fitted."""
+        wanted = {trace_id for trace_id in rows if trace_id not in self.data["rollouts"]}
+        found = self._index.traces_in(self._index.segments_holding(wanted), wanted, images=True)
+        traces = {trace.trace_id: trace for trace in found}
+        for trace in (traces[trace_id] for trace_id in rows if trace_id in traces):
+            row = rows[trace.trace_id]
+            page = rollout_page(trace, row, backend_links(self._index.run_dir, trace))
+            page = within(page | {"labels": row["labels"] if row else {}}, most_each)
+            # The list takes its rows from these pages, and two counts go with each.
+            if not self._takes([page, " " * 50], floor):
+                return False
+            self.data["rollouts"][trace.trace_id] = page
+            self.data["left_out"]["shortened"] += bool(page.get("shortened"))
+            if page["has_tokens"] and self._tokens_size < self._left:
+                self._tokens[trace.trace_id] = token_view(trace)
+                self._tokens_size += _size(self._tokens[trace.trace_id])
+        return len(traces) == len(wanted)  # the others are in a damaged file
+
+    def add_named(self) -> None:
+        findings = self.data["overview"]["findings"]
+        named = list(
+            dict.fromkeys(each for found in findings for each in (*found["trace_ids"], *(found.get("pair") or ())))
+        )
+        status = self.data["status"]
+        stuck = [row["trace_id"] for row in (*status["open"][:10], *status["interrupted"][:10])]
+        wanted = list(dict.fromkeys(named + stuck))
+        for begin in range(0, len(wanted), _ROLLOUTS_PER_READ):
+            some = wanted[begin : begin + _ROLLOUTS_PER_READ]
+            rows = {row["trace_id"]: row for row in rows_of_traces(self._index, set(some))}
+            most = min(self._left * 2 // 3 // (len(wanted) - begin), MAX_DATA_BYTES // _ROLLOUT_SHARE)
+            self._add_rollouts({trace_id: rows.get(trace_id) for trace_id in some}, most, 0)
+        self.data["left_out"]["named"] = sum(trace_id not in self.data["rollouts"] for trace_id in named)
+        self._add_tokens(self._left - self._left // 10)
+
+    def _add_step(self, step: Step, room: int) -> None:
+        floor, numbers = self._left - room, _rows_by_interest(self._index, step)
+        timeline = related.step_timeline(self._index, *step)
+        if _size(timeline) > room // 3:
+            timeline["rollouts"] = [row | {"calls": []} for row in timeline["rollouts"]]
+        if self._takes(timeline, floor):
+            self.data["timelines"].append(timeline)
+        had = len(self.data["rollouts"])
+        for begin in range(0, len(numbers), _ROLLOUTS_PER_READ):
+            rows = rows_numbered(self._index, numbers[begin : begin + _ROLLOUTS_PER_READ])
+            most = min(room // 2, MAX_DATA_BYTES // _ROLLOUT_SHARE)
+            if not (is_whole := self._add_rollouts({row["trace_id"]: row for row in rows}, most, floor)):
+                break
+        if is_whole and self._takes(step):
+            self.data["whole_steps"].append(step)
+        if (is_whole or len(self.data["rollouts"]) > had) and self._takes(step):
+            self.data["detailed_steps"].append(step)
+
+    def add_steps(self) -> None:
+        shares = len(self._detailed) if self._is_asked else min(len(self._detailed), _STEP_SHARE)
+        room = self._left // shares
+        for step in self._detailed:
+            if self._is_asked or self._left > room // 4:
+                self._add_step(step, min(room, self._left) - 200)
+        self._add_tokens(0)
+
+    def _add_tokens(self, floor: int) -> None:
+        for trace_id, tokens in self._tokens.items():
+            if trace_id not in self.data["tokens"] and self._takes(tokens, floor):
+                self.data["tokens"][trace_id] = tokens
+
+    def add_sizes(self) -> None:
+        """So that a group's or a prompt's page can say how many of its rollouts the report lacks."""
+        rows = [page["row"] for page in self.data["rollouts"].values() if page["row"]]
+        for name, column, key, chosen in (
+            ("group_sizes", "grp", "group", "true"),
+            ("prompt_sizes", "prompt_key", "prompt_key", "NOT superseded"),
+        ):
+            keys = ", ".join({row[key] for row in rows})
+            found = self._index.query(f"""
+                SELECT {column}::VARCHAR AS key, count(*) AS size FROM rollouts
+                WHERE {chosen} AND {column} IN (SELECT unnest([{keys}]::UBIGINT[])) GROUP BY {column}""")
+            self.data[name] = {row["key"]: row["size"] for row in found}
+
+
+def report_data(run: Database, wanted_steps: Sequence[int] = ()) -> Row:
+    with tempfile.TemporaryDirectory(prefix="otel_rollout_") as folder:
+        about = write_index(run, path := Path(folder, "index.duckdb"))
+        with contextlib.closing(connect(Path(folder), _MEGABYTES)) as connection:
+            report = _Report(Index(connection, run.run_dir, path, about), wanted_steps)
+            report.add_figures()
+            report.add_named()
+            report.add_steps()
+            report.add_sizes()
+    return report.data

@@ -1,0 +1,91 @@
+"""One index of a run as the server holds it, with the work that pages have asked of it."""
+
+import shutil
+import threading
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from pathlib import Path
+from typing import Any
+
+from otel_rollout._journal.layout import RunError
+from otel_rollout._viewer.index import Index
+from otel_rollout._viewer.jobs import Job
+
+_MOST_ANSWERS, _MOST_JOBS, _MOST_RUNNING = 16, 12, 2
+# A request waits so long for a job, and then tells the page to ask again.
+PATIENCE_S = 1.0
+
+
+class Pending(Exception):
+    """The answer is being worked out. The message says what is being done."""
+
+    def __init__(self, text: str, progress: tuple[int, int] | None = None) -> None:
+        super().__init__(text)
+        self.progress = progress
+        # Of the index that the work is for, where the page must ask for the same one again.
+        self.version: str | None = None
+
+
+def result_of(job: Job, doing: str) -> Any:
+    if not job.done.wait(PATIENCE_S):
+        raise Pending(doing, job.progress)
+    if job.error:
+        raise RunError(job.error)
+    return job.result
+
+
+def discard(job: Job) -> None:
+    job.stop()
+    job.done.wait(PATIENCE_S)
+    shutil.rmtree(job.folder, ignore_errors=True)
+
+
+class Jobs:
+    """The latest few, each under what it was asked. Beginning one more than may run at once ends the oldest."""
+
+    def __init__(self) -> None:
+        self._jobs: OrderedDict[Hashable, Job] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def get(self, key: Hashable, start: Callable[[], Job]) -> Job:
+        with self._lock:
+            if key not in self._jobs:
+                running = [each for each, job in self._jobs.items() if not job.done.is_set()]
+                for old in {*running[: -_MOST_RUNNING + 1], *list(self._jobs)[: -_MOST_JOBS + 1]}:
+                    discard(self._jobs.pop(old))
+                self._jobs[key] = start()
+            self._jobs.move_to_end(key)
+            return self._jobs[key]
+
+    def forget(self, key: Hashable) -> None:
+        with self._lock:
+            if job := self._jobs.pop(key, None):
+                discard(job)
+
+    def close(self) -> None:
+        for key in list(self._jobs):
+            self.forget(key)
+
+
+def _close(index: Index, jobs: Jobs, folder: Path) -> None:
+    jobs.close()
+    index.close()
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+class Snapshot:
+    """Its files go when the last request that uses it has ended."""
+
+    def __init__(self, index: Index) -> None:
+        self.index = index
+        self.version = str(index.about["opened_ns"])
+        self.jobs = Jobs()
+        self._answers: dict[Hashable, Any] = {}
+        weakref.finalize(self, _close, index, self.jobs, index.path.parent).atexit = False
+
+    def kept(self, key: Hashable, answer: Callable[[], Any]) -> Any:
+        if (found := self._answers.get(key)) is None:
+            found = answer()
+            self._answers = dict(list(self._answers.items())[-_MOST_ANSWERS:]) | {key: found}
+        return found
