@@ -52,7 +52,7 @@ def split_steps(index: Index, field: str) -> Row:
     steps = []
     for validate in (False, True):
         source = f"""(
-            SELECT *, {SET_NAME} AS set_name, {place}::VARCHAR AS split, false AS redone, false AS retried
+            SELECT rollouts.*, {SET_NAME} AS set_name, {place}::VARCHAR AS split, false AS redone, false AS retried
             FROM rollouts LEFT JOIN {given} USING (row) WHERE validate = {validate} AND NOT superseded)"""
         for row in figures_of(index, source, validate, field):
             steps.append(_step(row, validate, _FIGURES) | {"value": row["fields"][field]})
