@@ -15,6 +15,8 @@ _ROLE_LINE = re.compile(r"^(?:system|user|assistant|tool)$", re.MULTILINE)
 _ONE_TURN = re.compile(r"(?:system\n(.*)\n)?user\n(.*)\nassistant\n", re.DOTALL)
 _TOOL_TURN = re.compile(r"\n?(?:user|tool)\n(<tool_response>.*?</tool_response>)\n(?:assistant\n|\Z)", re.DOTALL)
 _V1_UID = re.compile(r"(.+)_[0-9]+_[0-9]+")
+# verl writes what JSON does not know with str().
+_NUMPY_BOOLEANS = ("True", "False")
 _OWN_KEYS = ("input", "output", "step", "score", "gts")
 
 
@@ -43,6 +45,7 @@ def _row(line: dict[str, Any]) -> DumpRow:
     if not isinstance(score := line.get("score"), int | float | None):
         raise ValueError(f"its score is {score!r:.40}, which is no number")
     extras = {key: value for key, value in line.items() if key not in _OWN_KEYS and (key, value) != ("reward", score)}
+    extras |= {key: value == "True" for key, value in extras.items() if value in _NUMPY_BOOLEANS}
     parts = {key: value for key, value in extras.items() if isinstance(value, int | float)}
     fields = {"ground_truth": line.get("gts")} | {key: value for key, value in extras.items() if key not in parts}
     uid = _V1_UID.fullmatch(str(line.get("uid")))

@@ -8,7 +8,7 @@ from otel_rollout.analysis._finding import CHANGES, EXAMPLES, LEARNS_A_TRICK, Fi
 from otel_rollout.analysis._findings.other_causes import PromptMix, goes_with
 from otel_rollout.analysis._findings.phrases import Phrase, Rise, rises, whole_phrase
 from otel_rollout.analysis._findings.ramp import fit_ramp
-from otel_rollout.analysis._findings.sample import Sample, share_of
+from otel_rollout.analysis._findings.sample import Sample, share_of, tokens
 from otel_rollout.analysis._findings.series import Series
 from otel_rollout.analysis._findings.siblings import contest
 
@@ -85,14 +85,18 @@ def onsets(series: Series) -> Iterator[Finding]:
     mix = PromptMix(sample)
     # The words of loops and of garbled text are told of as those.
     known = [each for is_broken, each in sample.sets_by(lambda text: text.is_broken).items() if is_broken]
-    found, counted = 0, 0
+    told: list[set[str]] = []
+    counted = 0
     for rise in rises(sample):
         if any(goes_with(rise, each) for each in known) or _comes_with_length(sample, rise) or mix.explains(rise):
             continue
         phrase = whole_phrase(sample, rise)
         known.append(phrase.having if phrase else rise.having)
-        if phrase and (finding := _measured(series, phrase, sample.members(rise.after)[-1].step)):
-            found += 1
+        # A policy that is paid for a phrase goes on to say it twice, which has the same cause.
+        words = set(tokens(phrase.text)) if phrase else set()
+        is_new = not any(words <= each for each in told)
+        if phrase and is_new and (finding := _measured(series, phrase, sample.members(rise.after)[-1].step)):
+            told.append(words)
             yield finding
-        if found == _MOST_ONSETS or (counted := counted + 1) == _MOST_COUNTED:
+        if len(told) == _MOST_ONSETS or (counted := counted + 1) == _MOST_COUNTED:
             return
