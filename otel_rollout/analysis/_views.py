@@ -172,7 +172,7 @@ ROLLOUT_FIGURES = f"""
     SELECT trace_id, step, sample_index, rollout_n, validate, group_id, inside.reward, inside.advantage, outcome,
            failed_spans, duration_s, llm_s, tool_s, turns, {SERIES}, name, start_ns, end_ns, reward_s,
            inside.input_tokens, inside.output_tokens, inside.drift_position, inside.hit_length_limit,
-           step - coalesce((FROM _first_step), 1) - policy_version AS staleness,
+           if(validate, NULL, step - coalesce((FROM _first_step), 1) - policy_version) AS staleness,
            coalesce(batch_timed, false) AS batch_timed, attempt,
            trace_id IN (SELECT trace_id FROM _redone) AS redone, trace_id IN (FROM _retried) AS retried,
            {ROOT_TEXTS}

@@ -102,7 +102,7 @@ def _print_trace(trace: Trace, links: dict[str, str], whole: bool, calls: bool) 
         **trace.reward_parts,
         **trace.annotations,
     }
-    if keys.POLICY_VERSION_MIN in found and isinstance(found.get(keys.STEP), int):
+    if keys.POLICY_VERSION_MIN in found and isinstance(found.get(keys.STEP), int) and not found.get(keys.VALIDATE):
         facts["staleness"] = found[keys.STEP] - found.get(keys.FIRST_STEP, 1) - found[keys.POLICY_VERSION_MIN]
     line(", ".join(f"{name} {as_text(value, _PAYLOAD_SHOWN)}" for name, value in facts.items()))
     if trace.fields:

@@ -29,6 +29,7 @@ class Case:
     python: object = FRAMEWORKS / "python"
     accounts_for_evaluation: bool = True
     evaluates: bool = True
+    logs_metrics: bool = True
     # One case of each framework also runs with tracing off.
     compared_with_untraced: bool = False
 
@@ -50,7 +51,7 @@ TINKER = {"parts": {"right"}, "fields": {"tags"}}
 AREAL = {"phases": {"rollout", "update_weights"}, "parts": {"right"}, "fields": {"item"}}
 TRL = {"phases": {"graded"}, "parts": {"graded", "graded_2"}, "fields": {"item", "shelf"}}
 VERIFIERS = {"phases": set(), "parts": {"right", "lost"}, "fields": {"item"}, "tool": "warehouse_count"}
-VERIFIERS |= {"hangs_in": "episode", "python": ROOT / ".venv-verifiers/bin/python"}
+VERIFIERS |= {"hangs_in": "episode", "python": ROOT / ".venv-verifiers/bin/python", "logs_metrics": False}
 SLIME = {"phases": {"rollout"}, "parts": {"right"}, "fields": {"label"}, "path": [RL / "slime_stand_in"]}
 FIRST = {"compared_with_untraced": True}
 CASES = {
@@ -141,6 +142,7 @@ def test_our_record_is_the_frameworks_own_account(work, case):
         case.fields <= json.loads(fields).keys() for (fields,) in work.sql(f"SELECT fields FROM rollouts WHERE {used}")
     )
     assert case.phases <= {name for (name,) in work.sql("SELECT name FROM spans WHERE kind = 'phase' AND step = 1")}
+    assert work.sql("SELECT count(*) > 0 FROM metrics WHERE step = 1") == [(case.logs_metrics,)]
     if case.tool:
         calls = work.sql(
             f"SELECT tool_name, outcome FROM spans SEMI JOIN (FROM rollouts WHERE {used}) USING (trace_id) WHERE kind = 'tool'"
@@ -150,6 +152,13 @@ def test_our_record_is_the_frameworks_own_account(work, case):
     if case.compared_with_untraced:
         finish(work, case.start(work, "bare"))
         assert account(work, "bare") == ours
+
+
+def test_verls_sample_limit_counts_for_each_step_of_the_fully_async_trainer(work):
+    case = verl("fully_async actor_rollout_ref.rollout.trace.max_samples_per_step_per_worker=1")
+    finish(work, case.start(work, "traced", OTEL_ROLLOUT_DIR=work.traces))
+    query = "SELECT step, count(DISTINCT sample_index), count(*) FROM rollouts WHERE NOT validate GROUP BY 1 ORDER BY 1"
+    assert work.sql(query) == [(1, 1, 3), (2, 1, 3)]
 
 
 def test_ms_swift_can_still_take_trls_trainer_apart(work):

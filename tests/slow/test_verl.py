@@ -115,6 +115,15 @@ def test_a_custom_loop_with_no_index_split_groups_and_late_rewards(work, argumen
     assert [message["role"] for message in best["transcript"]] == ["user", "assistant"]
 
 
+def test_a_rollout_with_several_outputs_counts_once_in_its_group(work):
+    loop = "actor_rollout_ref.rollout.agent.default_agent_loop=two"
+    assert "rollouts=96" in train(work, "--trainer", "v1", loop, OTEL_ROLLOUT_DIR=work.traces)
+    assert work.sql("SELECT size, reward_mean FROM groups") == [(4, 1.5)] * 12
+    assert work.sql("SELECT DISTINCT turns, reward - rollout_n FROM rollouts") == [(2, 0)]
+    assert work.sql("SELECT count(DISTINCT (trace_id, thread)) FROM messages WHERE role = 'assistant'") == [(96,)]
+    assert_advantages_are_grpos(work)
+
+
 def test_with_tracing_off_verl_is_untouched(work):
     source = "import sys, verl.utils.rollout_trace as t; print(hasattr(t.rollout_trace_op, '__wrapped__'), 'otel_rollout' in sys.modules)"
     assert work.call(FRAMEWORKS / "python", "-c", source).stdout.splitlines()[-1] == "False False"

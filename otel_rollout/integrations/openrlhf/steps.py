@@ -1,5 +1,7 @@
 """In the trainer's actor: steps, phases and metrics, and each rollout's step, final reward and advantage."""
 
+import sys
+import types
 from collections.abc import Generator
 from typing import Any
 
@@ -82,7 +84,16 @@ def _after_eval_metrics(metrics: Any, *args: Any, **kwargs: Any) -> None:
     _steps.log(metrics, callers_number("global_step"))
 
 
+def _use_hooked_methods(trainer: Any) -> None:
+    """Ray copied the base class's methods into the actor's class before they could be hooked."""
+    base = sys.modules[_TRAINER].BasePPOTrainer
+    for name in ("train_step", "ppo_train", "broadcast_to_vllm", "save_logs_and_checkpoints"):
+        if getattr(getattr(trainer, name, None), "__qualname__", "") == f"BasePPOTrainer.{name}":
+            setattr(trainer, name, types.MethodType(getattr(base, name), trainer))
+
+
 def _on_trainer(self: Any, strategy: Any, *args: Any, **kwargs: Any) -> None:
+    _use_hooked_methods(self)
     wandb = getattr(strategy.args.logger, "wandb", None)
     if getattr(wandb, "key", None):  # otherwise these are only defaults
         suggest_names(getattr(wandb, "project", None), getattr(wandb, "run_name", None))
@@ -107,7 +118,7 @@ HOOKS = [
         _LATE,
         "self rollout_samples",
     ),
-    Hook(_TRAINER, "BasePPOTrainer.__init__", before(_on_trainer), "the project's name", "self strategy"),
+    Hook(_TRAINER, "BasePPOTrainer.__init__", before(_on_trainer), "phases and metrics", "self strategy"),
     Hook(_TRAINER, "BasePPOTrainer.train_step", around(_train_step), "steps", "self rollout_samples global_step"),
     Hook(_TRAINER, "BasePPOTrainer.ppo_train", _timed("ppo_train"), "phases"),
     Hook(_TRAINER, "BasePPOTrainer.broadcast_to_vllm", _timed("broadcast"), "phases"),

@@ -6,6 +6,7 @@ import hashlib
 import inspect
 import itertools
 import json
+import math
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -15,7 +16,7 @@ from otel_rollout._base.guard import guarded
 from otel_rollout._hooks.observers import Steps
 from otel_rollout._runtime.scope import leave, scope_in
 from otel_rollout._tracing.rollouts import OpenRollout, rollout_in, start_rollout
-from otel_rollout._tracing.sample_limit import note_policy_version
+from otel_rollout._tracing.sample_limit import expect_groups_per_step
 from otel_rollout._tracing.spans import NOTHING, OpenSpan, start_span
 from otel_rollout._tracing.values import as_number, field_of, prompt_hash
 from otel_rollout.integrations import Hook, after, around, before
@@ -54,6 +55,12 @@ def _fields(row: dict[str, Any]) -> dict[str, Any]:
     return small_fields(named) | small_fields(row.get("extra_info"))
 
 
+def _groups_per_worker(config: Any) -> int:
+    """In one step of the fully async trainer, which deals its groups out to the workers in turn."""
+    groups = config.actor_rollout_ref.actor.ppo_mini_batch_size * config.async_training.require_batches
+    return int(math.ceil(groups / config.actor_rollout_ref.rollout.agent.num_workers))
+
+
 def _run_agent_loop(self: Any, sampling_params: Any, trajectory: Any, *args: Any, **row: Any) -> Steps:
     name, number, step = "agent_loop", trajectory["rollout_n"], trajectory["step"]
     if chunk := handover.current_chunk.get():
@@ -68,6 +75,8 @@ def _run_agent_loop(self: Any, sampling_params: Any, trajectory: Any, *args: Any
         keys.ROLLOUT_N: row.get("session_id", number),
         keys.VALIDATE: trajectory["validate"],
     }
+    if handover.is_streaming(self):
+        expect_groups_per_step(_groups_per_worker(self.config))
     if _is_remax_baseline(self, sampling_params, trajectory["validate"]):
         name, identity = "remax_baseline", identity | {keys.ROLLOUT_N: 0, keys.VALIDATE: True}
     messages = None if row.get("raw_prompt") is None else list(row["raw_prompt"])
@@ -95,7 +104,6 @@ def _record_outputs(rollout: OpenRollout, worker: Any, outputs: list[Any]) -> No
     chunk = handover.current_chunk.get()
     if oldest is not None and newest is not None:
         if handover.is_streaming(worker):  # the trainer converts these to steps
-            note_policy_version(newest)
             _newest_version.set(newest)
         else:
             # The one-step-off trainer sends its weights under the number of the step that they have yet to take.

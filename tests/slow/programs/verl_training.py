@@ -69,8 +69,16 @@ USER_FILES = {
                 turn = await self.server_manager.generate("id", prompt_ids=ids, sampling_params=sampling_params)
                 return AgentLoopOutput(prompt_ids=ids, response_ids=turn.token_ids, metrics={},
                                        response_mask=[1] * len(turn.token_ids), extra_fields=turn.extra_fields)
+
+        class TwoOutputs(OneTurn):
+            async def run(self, sampling_params, **kwargs):
+                again = [{"role": "user", "content": "Once more. " + kwargs["raw_prompt"][0]["content"]}]
+                first = await super().run(sampling_params, **kwargs)
+                last = await super().run(sampling_params, **kwargs | {"raw_prompt": again})
+                last.reward_score, last.extra_fields["reward_extra_info"] = float(kwargs["session_id"]), {}
+                return [first, last]
     """,
-    "loops.yaml": "[{name: one_turn, _target_: demo_loop.OneTurn}]",
+    "loops.yaml": "[{name: one_turn, _target_: demo_loop.OneTurn}, {name: two, _target_: demo_loop.TwoOutputs}]",
     "tools.yaml": """
         tools:
           - class_name: demo_tools.Calculator
@@ -157,8 +165,9 @@ def make_config(work, overrides):
     datasets.Dataset.from_list(rows).to_parquet(f"{work}/data.parquet")
     model = os.path.dirname(hf_hub_download(MODEL, "config.json", local_files_only=True))
     r = "actor_rollout_ref.rollout."
+    overrides += [f"{r}agent.agent_loop_config_path={work}/loops.yaml"]
     if UNUSUAL:
-        overrides += [f"{r}agent.agent_loop_config_path={work}/loops.yaml", f"{r}agent.default_agent_loop=one_turn"]
+        overrides += [f"{r}agent.default_agent_loop=one_turn"]
     with initialize_config_dir(os.path.join(os.path.dirname(verl.__file__), "trainer", "config"), version_base=None):
         return compose(
             "ppo_trainer",

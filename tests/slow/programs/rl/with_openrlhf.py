@@ -51,7 +51,7 @@ class Policy:
     def async_run_method_batch(self, method_name, experience=(), action_mask=(), **kwargs):
         self.step += bool(experience)
         for each in experience:
-            stock.note(self.step, each.prompts[0], each.rewards.item(), each.advantages[each.action_mask].mean())
+            stock.note(self.step, each.prompts[0], each.rewards.item(), each.advantages[each.action_mask > 0].mean())
         return [ray.put([mask * -0.5 for mask in action_mask])]
 
 
@@ -61,6 +61,10 @@ def write_files():
         source = "def __getattr__(name):\n    return globals()[name] if name in globals() else _missing(name)\n"
         missing = "def _missing(name):\n    if name.startswith('__'):\n        raise AttributeError(name)\n    return object\n"
         (folder / "__init__.py").write_text(source + missing)
+    # transformers asks which distribution flash_attn comes from.
+    (about := Path("unused/unused-0.dist-info")).mkdir(exist_ok=True)
+    (about / "METADATA").write_text("Name: unused\nVersion: 0\n")
+    (about / "top_level.txt").write_text("flash_attn\n")
     for name, items in (("train", stock.TRAIN), ("eval", stock.EVALUATION)):
         rows = (json.dumps({"question": stock.question(item), "item": item}) for item in items)
         Path(f"{name}.jsonl").write_text("\n".join(rows))

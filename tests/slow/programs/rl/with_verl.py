@@ -107,6 +107,7 @@ def fully_async():
     from verl.experimental.fully_async_policy.message_queue import MessageQueue, MessageQueueClient
 
     settings = ["data.train_batch_size=0", "async_training.trigger_parameter_sync_step=1", *ASYNCHRONOUS]
+    settings += [f"{ROLLOUT}.multi_turn.enable=true"]
     config = configuration(*settings, folder="experimental/fully_async_policy/config", name="fully_async_ppo_trainer")
     tokenizer = hf_tokenizer(stock.model_folder())
     trainer = FullyAsyncTrainer.options(num_cpus=0).remote(config, tokenizer, {}, None)
