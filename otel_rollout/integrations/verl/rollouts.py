@@ -58,7 +58,7 @@ def _fields(row: dict[str, Any]) -> dict[str, Any]:
 def _groups_per_worker(config: Any) -> int:
     """In one step of the fully async trainer, which deals its groups out to the workers in turn."""
     groups = config.actor_rollout_ref.actor.ppo_mini_batch_size * config.async_training.require_batches
-    return int(math.ceil(groups / config.actor_rollout_ref.rollout.agent.num_workers))
+    return math.ceil(float(groups / config.actor_rollout_ref.rollout.agent.num_workers))
 
 
 def _run_agent_loop(self: Any, sampling_params: Any, trajectory: Any, *args: Any, **row: Any) -> Steps:
