@@ -1,6 +1,6 @@
 """python -m benchmarks.findings [FIRST_SEED [SCALE]]: how often findings miss a planted fault, or cry wolf.
 
-The checks were tuned on seeds below 1,000,000. SCALE multiplies the number of runs.
+The checks were tuned on seeds below 2,000,000. SCALE multiplies the number of runs.
 """
 
 import multiprocessing
@@ -67,7 +67,7 @@ def judge_healthy(plan, found):
     return *alarms, any(alarms)
 
 
-def main(first_seed=1_000_000, scale=1.0):
+def main(first_seed=2_000_000, scale=1.0):
     plans = [
         random_plan(int(first_seed) + at, fault)
         for fault, runs in RUNS.items()

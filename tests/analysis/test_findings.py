@@ -10,7 +10,7 @@ from otel_rollout.analysis._findings.ramp import fit_ramp
 from otel_rollout.analysis._queries.summary import all_findings
 from otel_rollout.analysis._text_flags import has_loop, is_garbled
 from tests.support import simulated_text
-from tests.support.simulated_run import TOOL, Plan, simulate
+from tests.support.simulated_run import TOOL, Plan, random_plan, simulate
 
 LEARNING = ("onset", "parts_diverge", "regression", "length_drift")
 
@@ -225,3 +225,7 @@ def test_a_steps_time_outside_any_phase_is_counted(work):
     summary = work.json("summary")
     assert summary["outside_phases_s"] == 7
     assert [each["step"] for each in summary["findings"] if each["check"] == "outside_phases"] == [2]
+
+
+def test_a_tool_call_is_named_by_its_tool_and_not_by_its_brackets(tmp_path):
+    assert TOOL in findings_of(simulate(tmp_path, random_plan(1_000_136, "onset")))[0]["phrase"]

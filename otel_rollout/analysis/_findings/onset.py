@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from otel_rollout._journal.sql import literal
 from otel_rollout.analysis._finding import CHANGES, EXAMPLES, LEARNS_A_TRICK, Finding, percent, quoted, step_range
 from otel_rollout.analysis._findings.other_causes import PromptMix, goes_with
-from otel_rollout.analysis._findings.phrases import Phrase, Rise, rises, whole_phrase
+from otel_rollout.analysis._findings.phrases import Phrase, Rise, most_telling, rises, whole_phrase
 from otel_rollout.analysis._findings.ramp import fit_ramp
 from otel_rollout.analysis._findings.sample import Sample, share_of, tokens
 from otel_rollout.analysis._findings.series import Series
@@ -87,10 +87,10 @@ def onsets(series: Series) -> Iterator[Finding]:
     known = [each for is_broken, each in sample.sets_by(lambda text: text.is_broken).items() if is_broken]
     told: list[set[str]] = []
     counted = 0
-    for rise in rises(sample):
+    for rise in (candidates := rises(sample)):
         if any(goes_with(rise, each) for each in known) or _comes_with_length(sample, rise) or mix.explains(rise):
             continue
-        phrase = whole_phrase(sample, rise)
+        phrase = whole_phrase(sample, most_telling(rise, candidates))
         known.append(phrase.having if phrase else rise.having)
         # A policy that is paid for a phrase goes on to say it twice, which has the same cause.
         words = set(tokens(phrase.text)) if phrase else set()

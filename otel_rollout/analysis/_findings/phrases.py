@@ -59,9 +59,22 @@ def _rise(sample: Sample, words: Gram, having: int) -> Rise | None:
 def rises(sample: Sample) -> list[Rise]:
     """The clearest first, one for each set of rollouts."""
     common = sample.common(lambda text: grams(tokens(text.written), _LENGTHS), _COMMON)
-    longest = {common[words]: words for words in sorted(common, key=lambda words: (len(words), words))}
+    longest = {common[words]: words for words in sorted(common, key=lambda words: (_letters(words), len(words), words))}
     found = (_rise(sample, words, having) for having, words in longest.items())
     return sorted(filter(None, found), key=lambda rise: (-rise.evidence * rise.redundancy, rise.words))
+
+
+def most_telling(rise: Rise, others: list[Rise]) -> Rise:
+    """A line with a changing value in it spreads as several runs of words. Its name says more than its brackets."""
+
+    def goes_with_it(other: Rise) -> bool:
+        return (other.having & rise.having).bit_count() >= _AGREEMENT * (other.having | rise.having).bit_count()
+
+    return max(filter(goes_with_it, others), key=lambda each: _letters(each.words))
+
+
+def _letters(words: Gram) -> int:
+    return sum(map(str.isalpha, "".join(words)))
 
 
 def pattern_of(words: Gram) -> str:
