@@ -45,7 +45,9 @@ def large_run(folder):
         connection.execute(f"CREATE TABLE model AS FROM read_parquet({sql.file_list([segment.path])})")
         for copy in range(1, -(-ROLLOUTS // (_STEPS * _PER_STEP))):
             name, step = f"{segment.writer}-{copy + 100:06d}", f"step + {_STEPS * copy}"
-            changes = [f"left(md5({it} || {copy}), length({it})) AS {it}" for it in ("trace_id", "span_id", "parent_id")]
+            changes = [
+                f"left(md5({it} || {copy}), length({it})) AS {it}" for it in ("trace_id", "span_id", "parent_id")
+            ]
             changes += [f"{time} + {copy} * 200_000_000_000 AS {time}" for time in ("start_ns", "end_ns")]
             changes += [f"{step} AS step", f"group_id || '/{copy}' AS group_id", f"'{name}' AS segment"]
             changes += [f"""replace(attributes, '"step":' || step, '"step":' || ({step})) AS attributes"""]
@@ -87,7 +89,9 @@ def _spread(figure, actions):
 
 
 def _search(viewer, figure, text):
-    _, first = _timed(lambda: eventually(lambda: viewer.request("/api/runs/large/rollouts", text=text).json()["rows"], 3600))
+    _, first = _timed(
+        lambda: eventually(lambda: viewer.request("/api/runs/large/rollouts", text=text).json()["rows"], 3600)
+    )
     page, rest = _timed(lambda: viewer.ask("runs/large/rollouts", text=text))
     report(f"viewer: {figure}", f"first hits in {first:.1f} s, all {page['total']:,} in {first + rest:.0f} s")
 
@@ -100,7 +104,9 @@ def measure(folder):
             return lambda: viewer.ask(f"runs/large/{path}", **query)
 
         overview, seconds = _timed(asking("overview"))
-        report(f"viewer: the first overview of {overview['rollouts']:,} rollouts", f"{seconds:.0f} s, {memory.take_peak()}")
+        report(
+            f"viewer: the first overview of {overview['rollouts']:,} rollouts", f"{seconds:.0f} s, {memory.take_peak()}"
+        )
         _, seconds = _timed(lambda: eventually(lambda: not asking("overview")()["findings_note"], 3600, 2))
         report("viewer: the findings and flags after that", f"{seconds:.0f} s, {memory.take_peak()}")
         _search(viewer, "the run's first search, for a phrase in 1 of 1,024", _RARE)

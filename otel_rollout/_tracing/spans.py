@@ -123,7 +123,8 @@ class OpenSpan:
 
     def _safe_text(self, text: str, limit: int) -> str:
         """Errors quote prompts and credentials too. Masked before the cut, which could hide what gives one away."""
-        return FilteredText(self.recorder.content_filter.text(text[: limit + 1000])[:limit] if self.recorder else "")
+        shown = self.recorder.content_filter.text(text[: limit + 1000]) if self.recorder else ""
+        return FilteredText(shown[: limit - 1] + "…" if len(shown) > limit else shown)
 
     def record_error(self, error: BaseException) -> None:
         if not self.recorder or self.failed:

@@ -213,13 +213,17 @@ class _Report:
             self.data[name] = {row["key"]: row["size"] for row in found}
 
 
+def choose(index: Index, wanted_steps: Sequence[int]) -> Row:
+    report = _Report(index, wanted_steps)
+    report.add_figures()
+    report.add_named()
+    report.add_steps()
+    report.add_sizes()
+    return report.data
+
+
 def report_data(run: Database, wanted_steps: Sequence[int] = ()) -> Row:
     with tempfile.TemporaryDirectory(prefix="otel_rollout_") as folder:
         about = write_index(run, path := Path(folder, "index.duckdb"))
         with contextlib.closing(connect(Path(folder), _MEGABYTES)) as connection:
-            report = _Report(Index(connection, run.run_dir, path, about), wanted_steps)
-            report.add_figures()
-            report.add_named()
-            report.add_steps()
-            report.add_sizes()
-    return report.data
+            return choose(Index(connection, run.run_dir, path, about), wanted_steps)

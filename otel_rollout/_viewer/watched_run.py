@@ -22,7 +22,7 @@ from otel_rollout.analysis._queries.status import run_status
 Value = TypeVar("Value")
 # Work that is repeated rests so many times as long as it took, since training may share the machine.
 _REST = 3
-_LEAST_REST_S, _LEAST_REST_OF_READING_S = 1, 60
+_LEAST_REST_S, _LEAST_REST_AFTER_ERROR_S, _LEAST_REST_OF_READING_S = 1, 10, 60
 _MOST_PINNED = 2
 
 
@@ -76,18 +76,20 @@ class WatchedRun:
         """Begins whatever work is due, and returns the latest job that indexes."""
         state = self._state()
         with self._lock:
-            is_due = self._indexing is None or (self._indexed_state is None and self._indexing.done.is_set())
-            if (
-                self._indexing is None
-                or is_due
-                or (state != self._indexed_state and _has_rested(self._indexing, _LEAST_REST_S))
-            ):
+            if self._indexing is None or self._needs_index(self._indexing, state):
                 self._indexed_state = state
                 self._indexing = Job(self._scratch, index_run, self.run_dir.path, when_done=self._take_index)
             elif self._indexing.done.is_set() and self._needs_reading(state):
                 self._read_state = state
                 self._reading = Job(self._scratch, read_transcripts, self.run_dir.path, when_done=self._take_reading)
             return self._indexing
+
+    def _needs_index(self, last: Job, state: int) -> bool:
+        if self._indexed_state is None:  # the transcripts have just been read
+            return last.done.is_set()
+        if last.error:
+            return _has_rested(last, _LEAST_REST_AFTER_ERROR_S)
+        return state != self._indexed_state and _has_rested(last, _LEAST_REST_S)
 
     def _needs_reading(self, state: int) -> bool:
         is_behind = self._latest is not None and self._latest.index.about["summary"]["findings_note"] is not None

@@ -45,6 +45,9 @@ def step_range(first: int, last: int) -> str:
     return f"step {first}" if first == last else f"steps {first} to {last}"
 
 
+def shortened(text: str, limit: int = 200) -> str:
+    return f"{text[: limit - 1]}…" if len(text) > limit else text
+
+
 def quoted(text: str, limit: int = 100) -> str:
-    line = " ".join(text.split())
-    return f'"{line[: limit - 1]}…"' if len(line) > limit else f'"{line}"'
+    return f'"{shortened(" ".join(text.split()), limit)}"'

@@ -7,11 +7,8 @@ import sys
 import pytest
 from click.testing import CliRunner
 
-from otel_rollout._journal.layout import find_run
 from otel_rollout.analysis import open_run
-from otel_rollout.analysis._database import Database
 from otel_rollout.analysis._queries.verdicts import count_stragglers
-from otel_rollout.analysis._report import data as report_data
 from otel_rollout.cli import main
 from tests.support import sample_run
 from tests.support.sample_run import HOSTILE
@@ -205,16 +202,6 @@ def test_a_run_with_no_rollouts_or_with_named_samples_opens(work):
     assert "No rollouts yet" in work.cli("summary").stdout
     work.record("with rollout_trace_attr('gsm8k-12', 1, 0): set_reward(1)")
     assert work.json("show", "--sample", "gsm8k-12")["reward"] == 1
-
-
-def test_the_report_keeps_to_its_size_by_choosing_steps(runs, monkeypatch):
-    with Database(find_run(runs, None)) as run:
-        whole = report_data.report_data(run, ())
-        monkeypatch.setattr(report_data, "MAX_DATA_BYTES", len(report_data.to_json(whole)) // 2)
-        smaller, chosen = report_data.report_data(run, ()), report_data.report_data(run, [1])
-    assert [len(rollouts) for rollouts in whole["details"].values()] == [16, 16]
-    assert len(report_data.to_json(smaller).encode()) <= report_data.MAX_DATA_BYTES
-    assert (list(chosen["details"]), "<" in report_data.to_json(whole)) == (["0"], False)
 
 
 def test_status_watch_refreshes_until_it_is_stopped(runs, work):

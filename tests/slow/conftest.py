@@ -18,6 +18,7 @@ from tests.support.workspace import ROOT, eventually, free_port
 PROGRAMS = Path(__file__).parent / "programs"
 FRAMEWORKS = ROOT / ".venv-frameworks/bin"
 PEERS = ROOT / ".peers/bin"
+QUIET_CHROMIUM = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 WEAVE_KEY = "k" * 40
 
 
@@ -108,9 +109,8 @@ def weave_server():
 def browser_page():
     from playwright.sync_api import sync_playwright
 
-    quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
     assert shutil.which("chromium"), "install chromium"
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=quiet)
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET_CHROMIUM)
         yield browser.new_page(viewport={"width": 1400, "height": 1000})
         browser.close()

@@ -76,7 +76,9 @@ def _step(step):
     whole = start_span("step", "step", attributes=identity, start_ns=began)
     with inside(whole.context):
         for name, begin, end in (("gen", 0, 5), ("update", 5, 6 + step)):
-            start_span(name, "phase", attributes=identity, start_ns=began + begin * SECOND).end(None, began + end * SECOND)
+            start_span(name, "phase", attributes=identity, start_ns=began + begin * SECOND).end(
+                None, began + end * SECOND
+            )
         metrics = {"rollout.metrics": f'{{"actor/loss": {1 / step}, "tokens": 1234}}'}
         start_span("metrics", "metrics", attributes=identity | metrics, start_ns=began).end(None, began)
     whole.end(None, began + (8 + step) * SECOND)
@@ -99,7 +101,9 @@ def _tokens():
     first = {"token_ids": [4, 5], "log_probs": [-0.01, -3.5], "prompt_text": "a b c", "response_text": "d e"}
     episode.span("generate", "llm", 0.5, {"prompt_ids": [1, 2, 3]}, first)
     second = {"token_ids": [8], "log_probs": [-1.0], "prompt_text": "a b c d f g", "response_text": "h"}
-    episode.span("generate", "llm", 0.5, {"prompt_ids": [1, 2, 3, 4, 6, 7]}, second, attributes={"rollout.drift_position": 4})
+    episode.span(
+        "generate", "llm", 0.5, {"prompt_ids": [1, 2, 3, 4, 6, 7]}, second, attributes={"rollout.drift_position": 4}
+    )
     episode.end(0.9996)
 
 
@@ -126,7 +130,9 @@ def _large_ones():
         episode.chat = [*episode.chat, {"role": "user", "content": f"Result {turn}"}]
     episode.end(0)
     episode = Episode(3, "megabyte", 0, "Write much")
-    episode.say("".join(f"Line {line} of a very long answer that goes on and on.\n" for line in range(20_000)) + "THE END")
+    episode.say(
+        "".join(f"Line {line} of a very long answer that goes on and on.\n" for line in range(20_000)) + "THE END"
+    )
     episode.end(0)
     for at in range(WIDE):
         episode = Episode(WIDE_STEP, at // 8, at % 8, f"Question {at // 8}", delay_s=at % 7 / 10)

@@ -14,12 +14,12 @@ const SPEAKERS = { raw: "Raw data, in a shape that is not known", gap: "Left out
 interface CallProps {
   call: ToolCall;
   find?: string;
-  /** Whether a message after it shows what the model was told. */
-  isAnswered?: boolean;
+  /** The tool messages after it, which show what the model was told. */
+  answers?: string[];
   parts?: boolean;
 }
 
-function Call({ call: { name, arguments: given, asked, ran }, find, isAnswered, parts }: CallProps) {
+function Call({ call: { name, arguments: given, asked, ran }, find, answers = [], parts }: CallProps) {
   return (
     <div className={`call ${ran?.error ? "failed" : ""} ${parts ? "parts" : ""}`}>
       <div className="call-head">
@@ -42,7 +42,8 @@ function Call({ call: { name, arguments: given, asked, ran }, find, isAnswered, 
         </div>
       )}
       {ran?.result != null &&
-        (isAnswered && ran.result.length > 200 ? (
+        !answers.includes(ran.result.trim()) &&
+        (answers.length > 0 && ran.result.length > 200 ? (
           <details>
             <summary>What the tool returned ({counted(ran.result.length, "character")})</summary>
             <Prose text={ran.result} find={find} mono />
@@ -61,11 +62,11 @@ interface MessageProps {
   message: Message;
   number: number;
   find?: string;
-  isAnswered?: boolean;
+  answers?: string[];
   parting?: Parting;
 }
 
-export const MessageView = memo(function MessageView({ message, number, find, isAnswered, parting }: MessageProps) {
+export const MessageView = memo(function MessageView({ message, number, find, answers, parting }: MessageProps) {
   const [isFolded, setFolded] = useState(false);
   const [enlarged, setEnlarged] = useState<number | null>(null);
   const text = textOf(message);
@@ -122,13 +123,19 @@ export const MessageView = memo(function MessageView({ message, number, find, is
         )}
         {!text && !message.parts.length && <span className="dim">This message is empty.</span>}
         {message.calls.map((call, at) => (
-          <Call key={at} call={call} find={find} isAnswered={isAnswered} parts={parting?.piece === `call ${at}`} />
+          <Call key={at} call={call} find={find} answers={answers} parts={parting?.piece === `call ${at}`} />
         ))}
         {parting && !parting.piece && <mark className="parts end">ends here</mark>}
       </div>
     </article>
   );
 });
+
+function answersAfter(messages: Message[], at: number): string[] | undefined {
+  if (!messages[at]?.calls.length) return undefined;
+  const end = messages.findIndex((message, later) => later > at && message.role !== "tool");
+  return messages.slice(at + 1, end < 0 ? undefined : end).map((message) => textOf(message).trim());
+}
 
 interface Props {
   rollout: Rollout;
@@ -174,7 +181,7 @@ export function Conversation({ rollout, find, skip = 0, parting }: Props) {
                     message={message}
                     number={first + at + 1}
                     find={find}
-                    isAnswered={messages[at + 1]?.role === "tool"}
+                    answers={answersAfter(messages, at)}
                     parting={source === "policy" && parting?.message === first + at ? parting : undefined}
                   />
                 ),

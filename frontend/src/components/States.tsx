@@ -9,7 +9,7 @@ import { count, plain } from "../format";
 
 /** One of our sentences, with the commands in it set as code. */
 export function Sentence({ text }: { text: string }) {
-  const parts = plain(text).split(/`(otel-rollout[^`]*)`/);
+  const parts = plain(text).split(/`((?:otel-rollout|summary) [^`]*)`/);
   return <span className="sentence">{parts.map((part, at) => (at % 2 ? <code key={at}>{part}</code> : part))}</span>;
 }
 

@@ -179,7 +179,7 @@ function Members({ run, trace, group }: { run: string; trace: string; group: Rel
           </button>
         ))}
         <span className="dim">
-          {shown.length} shown{shown.length > 3 && "; scroll sideways for more"}
+          {shown.length} shown{shown.length > 4 && ". Scroll sideways to see them all."}
         </span>
       </fieldset>
       <Show answer={answer}>

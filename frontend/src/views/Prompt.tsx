@@ -2,16 +2,18 @@
 import { Button, Table } from "@mantine/core";
 import { useMemo } from "react";
 import { Link, useNavigate, useParams } from "react-router";
-import { rolloutPath, useAnswer, useRunId } from "../api/hooks";
+import { rolloutPath, useAnswer, useRollout, useRunId } from "../api/hooks";
 import { report } from "../api/report";
 import type { Related, Row } from "../api/types";
 import { Validation } from "../components/Badges";
 import { Chart, type Line } from "../components/Chart";
+import { MessageView } from "../components/Conversation";
 import { Card, followRow, Heading } from "../components/Layout";
 import { Empty, Show } from "../components/States";
 import { count, counted, finite, fullName, grouped, least, mean, most, number, plain, stepName } from "../format";
 import { ROW_KEYS, useKeys } from "../keys";
 import { to, useTitle } from "../links";
+import { policyMessages } from "../messages";
 import { colour, rewardTint } from "../theme";
 
 const rewardsOf = (rows: Row[]) => rows.flatMap((row) => finite(row.reward) ?? []);
@@ -27,6 +29,20 @@ function linesOf(rows: Row[]): Line[] {
       return { name: validate ? "validation" : "training", colour: colour(Number(validate)), dashed: validate, points };
     })
     .filter((line) => line.points.length);
+}
+
+function Opening({ run, row }: { run: string; row: Row }) {
+  const rollout = useRollout(run, row.trace_id).data;
+  const asked = rollout && policyMessages(rollout).find((message) => message.role === "user");
+  return (
+    <div className="shared">
+      {asked ? (
+        <MessageView message={asked} number={policyMessages(rollout).indexOf(asked) + 1} />
+      ) : (
+        <div className="card prose">{plain(row.prompt) || "The prompt's text was not recorded."}</div>
+      )}
+    </div>
+  );
 }
 
 function History({ run, data: { rows, total } }: { run: string; data: Related }) {
@@ -54,9 +70,7 @@ function History({ run, data: { rows, total } }: { run: string; data: Related })
           </Button>
         )}
       </Heading>
-      <Card title="Prompt">
-        <div className="prose">{plain(last.prompt) || `No text was recorded for sample ${plain(last.sample)}.`}</div>
-      </Card>
+      <Opening run={run} row={last} />
       {groups.length > 1 && rewards.length > 0 && lines.length > 0 && (
         <Card title="Mean reward by step">
           <Chart label="This prompt's mean reward by step" lines={lines} height={180} onStep={openStep} />

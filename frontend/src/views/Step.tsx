@@ -53,6 +53,16 @@ function sorted(lanes: Lane[], order: string | null): Lane[] {
   return lanes.toSorted((a, b) => key(a) - key(b));
 }
 
+/** The axis's length. It leaves room after the last end for what never ended. */
+function axisFor(spans: Pick<Lane, "start" | "end" | "outcome">[], { origin_s, as_of_s }: Timeline): number {
+  const known = most(
+    spans.map((each) => each.end ?? each.start ?? 0),
+    0,
+  );
+  const now = origin_s !== null && spans.some((each) => each.outcome === "open") ? as_of_s - origin_s : 0;
+  return Math.max(now, known * (spans.some((each) => isUnfinished(each.outcome)) ? 1.1 : 1)) || 1;
+}
+
 function Running({ lanes, whole }: { lanes: Lane[]; whole: number }) {
   const counts = useMemo(() => {
     const changes = lanes.flatMap(({ start, end, outcome }): [number, number][] =>
@@ -133,25 +143,20 @@ function Lanes({ run, data }: { run: string; data: Timeline }) {
   const { rollouts, phases, origin_s: origin } = data;
   const order = query.get("order");
   const lanes = useMemo(() => sorted(rollouts, order), [rollouts, order]);
-  const all = [...rollouts, ...phases];
-  const known = most(
-    all.map((each) => each.end ?? each.start ?? 0),
-    0,
-  );
-  const now = origin !== null && all.some((each) => each.outcome === "open") ? data.as_of_s - origin : 0;
-  const whole = Math.max(now, known * (all.some((each) => isUnfinished(each.outcome)) ? 1.1 : 1)) || 1;
+  // The rollouts have an axis of their own, since training on them may take far longer.
+  const [whole, rolling] = [axisFor([...rollouts, ...phases], data), axisFor(rollouts, data)];
   const [training, validation] = [rollouts.filter((lane) => !lane.validate), rollouts.filter((lane) => lane.validate)];
   const reward = (some: Lane[]) => number(mean(some.flatMap((lane) => finite(lane.reward) ?? [])));
   const times = rollouts
     .flatMap((lane) => (isUnfinished(lane.outcome) ? [] : (duration(lane) ?? [])))
     .sort((a, b) => a - b);
   const unfinished = rollouts.filter((lane) => isUnfinished(lane.outcome)).length;
-  const head = (name: string, figure: string) => (
+  const head = (name: string, figure: string, length: number) => (
     <div className="lane head">
       <span>{name}</span>
       <span className="figure">Time</span>
       <span className="figure">{figure}</span>
-      {origin !== null && <Axis whole={whole} />}
+      {origin !== null && <Axis whole={length} />}
     </div>
   );
   return (
@@ -181,7 +186,7 @@ function Lanes({ run, data }: { run: string; data: Timeline }) {
       {origin !== null && (
         <Card title="The whole step">
           <div className="lanes">
-            {head("Phase", "")}
+            {head("Phase", "", whole)}
             {[...grouped(phases, (phase) => phase.name)].map(([name, same]) => (
               <div key={name} className="lane">
                 <span className="cut">{plain(name)}</span>
@@ -224,8 +229,11 @@ function Lanes({ run, data }: { run: string; data: Timeline }) {
           <p className="dim">There are too many calls to draw here. A rollout's own page has all of its calls.</p>
         )}
         <div className="lanes">
-          {head("Rollout", "Reward")}
-          <ManyRows count={lanes.length} row={(at) => <LaneView run={run} lane={lanes[at] as Lane} whole={whole} />} />
+          {head("Rollout", "Reward", rolling)}
+          <ManyRows
+            count={lanes.length}
+            row={(at) => <LaneView run={run} lane={lanes[at] as Lane} whole={rolling} />}
+          />
         </div>
       </Card>
     </>

@@ -38,7 +38,7 @@ def _nodes(tree: Any) -> Iterator[dict[str, Any]]:
             pending += node
 
 
-def _names_used(connection: Any, query: str) -> set[str]:
+def views_named(connection: Any, query: str) -> set[str]:
     """The views that it reads, and "ref" if it names that column, which the index lacks."""
     try:
         tree = json.loads(connection.execute("SELECT json_serialize_sql(?::VARCHAR)", [query]).fetchone()[0])
@@ -69,7 +69,7 @@ def filter_by_sql(task: Task, run: Path, index: Path, condition: str, limits: Li
     query = f"SELECT trace_id FROM rollouts WHERE ({condition}\n)"
     connection = connect(task.folder, _MEGABYTES)
     connection.execute(f"ATTACH {sql.literal(index)} AS viewer (READ_ONLY)")
-    names, folders = _names_used(connection, query), [task.folder]
+    names, folders = views_named(connection, query), [task.folder]
     with contextlib.ExitStack() as stack:
         if names <= _INDEXED.keys():
             for name, view in _INDEXED.items():

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from otel_rollout._journal.layout import RunError
 from otel_rollout._journal.sql import literal
 from otel_rollout.analysis._database import Database, Row
-from otel_rollout.analysis._finding import IS_BROKEN, WASTES, Finding, counted, percent
+from otel_rollout.analysis._finding import IS_BROKEN, WASTES, Finding, counted, percent, shortened
 from otel_rollout.analysis._findings.collect import in_order, is_quick, kept_findings, learning_findings
 from otel_rollout.analysis._findings.user_checks import Check, installed_checks, run_checks
 from otel_rollout.analysis._queries.verdicts import place, verdicts
@@ -123,7 +123,7 @@ def _failure_findings(failures: list[Row], rollouts: int) -> Iterator[Finding]:
         times = "once" if row["count"] == 1 else f"{row['count']:,} times"
         times += f" ({row['in_validation']} in validation)" if row["in_validation"] else ""
         first = "" if row["first_step"] is None else f", first in step {row['first_step']}"
-        text = f"{what} failed {times}{first}: {(row['first_message'] or row['error'])[:200]}"
+        text = f"{what} failed {times}{first}: {shortened(row['first_message'] or row['error'])}"
         rank = IS_BROKEN if row["count"] > rollouts / 50 else WASTES
         yield Finding("failure", text, rank, row["first_step"], row["count"], [row["first_trace_id"]])
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from otel_rollout._journal.sql import in_traces
 from otel_rollout._journal.table import INPUT
 from otel_rollout.analysis._database import Database, Row
-from otel_rollout.analysis._finding import EXAMPLES, IS_BROKEN, NOTE, WASTES, Finding
+from otel_rollout.analysis._finding import EXAMPLES, IS_BROKEN, NOTE, WASTES, Finding, shortened
 from otel_rollout.analysis._views import FAILED, SET_NAME, prompt_of, same
 
 _STEPS_NAMED = 5
@@ -32,7 +32,8 @@ def place(row: Row) -> str:
 
 
 def identity(row: Row) -> str:
-    return f"sample {row['sample_index']}, rollout {row['rollout_n']}"
+    known = {"sample": row["sample_index"], "rollout": row["rollout_n"]}
+    return ", ".join(f"{name} {value}" for name, value in known.items() if value is not None) or "an unnumbered rollout"
 
 
 def _span_name(row: Row) -> str:
@@ -137,7 +138,7 @@ def _lowest_reward(run: Database, chosen: str) -> Iterator[Finding]:
             verdict += f" and to {worst['tied'] - 1} more"
         failed = f"FROM _rare WHERE {in_traces({worst['trace_id']})} AND {FAILED} ORDER BY end_ns LIMIT 1"
         for cause in run.query(f"SELECT name, tool_name, message {failed}") if worst["failed_spans"] else ():
-            verdict += f": {_span_name(cause)} failed with {cause['message'][:200]}"
+            verdict += f": {_span_name(cause)} failed with {shortened(cause['message'])}"
         yield Finding("lowest_reward", verdict, NOTE, worst["step"], worst["tied"], [worst["trace_id"]])
 
 

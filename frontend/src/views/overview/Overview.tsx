@@ -65,7 +65,7 @@ function Headline({ run, steps, series }: { run: string; steps: StepFigures[]; s
           <Link key="all" to={to.list(run, { series })}>
             {count(all)}
           </Link>,
-          `in ${counted(new Set(steps.map((step) => step.step)).size, "step")}`,
+          `in ${counted(new Set(steps.flatMap((step) => step.step ?? [])).size, "step")}`,
         ],
         [
           "Training reward",

@@ -3,7 +3,6 @@ import type { ReactNode } from "react";
 import { Link } from "react-router";
 import type { Rollout } from "../../api/types";
 import { Card } from "../../components/Layout";
-import { Prose } from "../../components/Prose";
 import { number, own, plain, seconds, took } from "../../format";
 import { to } from "../../links";
 
@@ -60,9 +59,7 @@ export function Facts({ run, rollout, children }: { run: string; rollout: Rollou
               <Link to={to.rollout(run, rollout.trace_id, { tab: "spans", span: span.span_id })}>
                 {plain(span.name)}
               </Link>
-              <div className="error">
-                <Prose text={span.error} mono />
-              </div>
+              <div className="error mono">{plain(span.error)}</div>
             </div>
           ))}
         </Card>

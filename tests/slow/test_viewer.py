@@ -1,0 +1,391 @@
+"""The viewer and the report, as a reader uses them, in Chromium and in Firefox."""
+
+import json
+import os
+import re
+import shutil
+import signal
+
+import pytest
+from click.testing import CliRunner
+from selenium.webdriver import Keys
+from selenium.webdriver.common.actions.wheel_input import ScrollOrigin
+from selenium.webdriver.support.select import Select
+
+from otel_rollout.analysis import open_run
+from otel_rollout.cli import main
+from tests.conftest import forget_settings
+from tests.slow.browsers import NAMES, browsing, tour
+from tests.support import viewer_run
+from tests.support.simulated_run import Plan, simulate
+from tests.support.viewer import viewing
+from tests.support.workspace import ROOT, eventually
+
+RUN = "/runs/weather"
+ACTING = re.compile("[\x00-\x08\x0b-\x1f\u202a-\u202e\u2066-\u2069]")
+BOX = "const {x, y, width, height} = arguments[0].getBoundingClientRect(); return {x, y, width, height}"
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("runs")
+    os.environ["OTEL_ROLLOUT_MIN_FREE_DISK"] = "0"
+    shutil.copytree(ROOT / "tests/fixtures/format-1/stored", folder / "stored")
+    simulate(folder, Plan(fault="onset"))
+    viewer_run.record(folder, "better", gain=1)
+    viewer_run.record(folder, is_large=True)
+    forget_settings()
+    return folder
+
+
+@pytest.fixture(scope="module")
+def viewer(runs):
+    with viewing(runs) as found:
+        yield found
+
+
+@pytest.fixture(scope="module")
+def ids(viewer):
+    """Those of step 3's odd rollouts, by their sample, and that of the rollout whose tool failed."""
+    found = {row["sample"][:4]: row["trace_id"] for row in viewer.rows("weather", step=3)}
+    return found | {"failed": viewer.rows("weather", reward_max=-1)[0]["trace_id"]}
+
+
+def write_report(runs, path, *options):
+    assert CliRunner().invoke(main, ["report", "--dir", str(runs), "-o", str(path), *options]).exit_code == 0
+    return path.as_uri()
+
+
+@pytest.fixture(scope="module")
+def report(runs, tmp_path_factory):
+    return write_report(runs, tmp_path_factory.mktemp("report") / "report.html")
+
+
+@pytest.fixture(scope="module", params=NAMES)
+def started(request, tmp_path_factory):
+    with browsing(request.param, tmp_path_factory.mktemp("downloads")) as browser:
+        yield browser
+
+
+@pytest.fixture
+def browser(started):
+    yield started
+    problems = started.problems()
+    started.driver.get("about:blank")
+    assert problems == []
+
+
+@pytest.fixture
+def page(browser, viewer):
+    browser.driver.get(viewer.url)
+    browser.find("h1", "weather")
+    return browser
+
+
+@pytest.fixture(params=["viewer", "report"])
+def either(request, browser):
+    if request.param == "viewer":
+        return request.getfixturevalue("page")
+    browser.driver.get(request.getfixturevalue("report"))
+    return browser
+
+
+def listed(page, total):
+    page.until(lambda: re.match(rf"{total} rollouts?( of| among|\.)", "".join(page.texts(".about [role=status]"))))
+
+
+def test_the_token_leaves_the_address_and_links_still_work(browser, viewer):
+    browser.driver.get(f"{viewer.url}#{RUN}/steps/2")
+    browser.find("a.lane")
+    assert browser.driver.current_url == f"{viewer.base}/#{RUN}/steps/2"
+    browser.driver.refresh()
+    browser.find("a.lane")
+    assert (browser.run("return document.cookie"), viewer.token in browser.driver.page_source) == ("", False)
+    loaded = browser.run("return performance.getEntriesByType('resource').map((each) => each.name)")
+    assert {name[: len(viewer.base)] for name in loaded} == {viewer.base}
+    browser.driver.delete_all_cookies()
+    browser.driver.refresh()
+    browser.sees("Open the whole address", within="body")
+
+
+def test_the_overview_leads_to_steps_and_lets_the_page_scroll(either):
+    either.sees("Validation reward1mean, step 3", "outside any phase", "actor/loss", "tokens1234", "No step")
+    Select(either.control("Split by")).select_by_visible_text("data_source")
+    either.sees("europe, validation", within=".legend")
+    either.driver.back()
+    either.until(lambda: "europe" not in "".join(either.texts(".legend")))
+    either.run("arguments[0].scrollIntoView({block: 'center'})", chart := either.find(".u-over"))
+    before = either.run("return scrollY")
+    either.actions().scroll_from_origin(ScrollOrigin.from_element(chart), 0, 100).perform()
+    either.until(lambda: either.run("return scrollY") >= before + 99)
+    # Dragging zooms, and leads nowhere.
+    either.actions().move_to_element_with_offset(chart, -300, 0).click_and_hold().move_by_offset(200, 0).move_by_offset(
+        200, 0
+    ).release().perform()
+    either.click("button", "Show all steps")
+    either.until(lambda: not either.texts(".unzoom"))
+    chart = either.find(".u-over")
+    either.actions().move_to_element_with_offset(chart, -chart.size["width"] // 6, 0).click().perform()
+    either.find("h1", "Step 2")
+
+
+def test_back_and_forward_keep_each_steps_own_data(either):
+    def shows(step, figures):
+        either.until(
+            lambda: (either.texts("h1"), either.texts(".stats dd:not(.note)")[:2]) == ([f"Step {step}"], figures)
+        )
+
+    either.go(f"{RUN}/steps/1")
+    shows(1, ["15", "0.25"])
+    either.press("]")
+    shows(2, ["12", "0.3333"])
+    for move, step, figures in (
+        ("back", 1, ["15", "0.25"]),
+        ("forward", 2, ["12", "0.3333"]),
+        ("refresh", 2, ["12", "0.3333"]),
+    ):
+        getattr(either.driver, move)()
+        shows(step, figures)
+
+
+def test_a_wide_step_has_a_row_for_each_rollout_and_a_click_opens_that_one(either):
+    either.go(f"{RUN}/steps/{viewer_run.WIDE_STEP}")
+    either.find("a.lane", "Sample 127, rollout 7")
+    either.run("scrollTo(0, document.body.scrollHeight / 2)")
+    lane = either.find("a.lane", "Sample 63, rollout 5")
+    assert (lane.size["height"], len(either.texts("a.lane")) < 200) == (26, True)
+    either.click("a.lane", "Sample 63, rollout 5")
+    either.sees("Step 4, sample 63, rollout 5", f"Answer {63 * 8 + 5}")
+    either.driver.back()
+    either.find("a.lane", "Sample 63, rollout 5")
+
+
+def test_the_list_filters_sorts_and_opens_what_was_clicked(either):
+    either.press("/")
+    either.until(lambda: either.run("return document.activeElement.id") == "search")
+    either.press("trust me", Keys.ENTER)
+    listed(either, 20)
+    either.sees("The share that matches at each step", "Trust me")
+    either.control("Field").send_keys("data_source=america", Keys.ENTER)
+    Select(either.control("Set")).select_by_visible_text("training")
+    listed(either, 5)
+    either.driver.refresh()
+    listed(either, 5)
+    assert either.control("Text").get_attribute("value") == "trust me"
+    either.click("button", "Clear filters")
+    listed(either, "1,072")
+    either.click("th button", "Reward")
+    either.until(lambda: either.texts("td.strong")[:2] == ["1234", "1"])
+    wanted = either.run("return [...document.querySelectorAll('tr[data-trace]')].map((row) => row.dataset.trace)")
+    either.click(f"tr[data-trace='{wanted[-1]}'] td.strong")
+    either.sees(wanted[-1], "100 of 1,072 in the list")
+    either.press("j")
+    either.sees("101 of 1,072 in the list")
+    either.press("u")
+    either.sees("101 to 200 of 1,072")
+    either.press("jj", Keys.ENTER)
+    either.sees("102 of 1,072 in the list")
+    either.go(f"{RUN}/rollouts?step=soon")
+    either.sees("Write a step as 12")
+    either.go(f"{RUN}/rollouts?step=none")
+    assert "None" not in either.sees("no step", "When is this?")
+
+
+def test_a_rollout_shows_all_of_itself(either, ids):
+    either.go(f"{RUN}/rollouts/{ids['failed']}")
+    either.sees("weather", "cityLima", "350 ms", viewer_run.LONG_ERROR, within=".call")
+    either.sees("I should look it up.", "Judge", "Is this answer right?", "right0", "advantage0.25", "Tokens out1234")
+    either.click(".about a", "Its group")
+    either.until(lambda: len(either.texts(".column")) == 4)
+    assert set(either.texts("mark.parts")) == {"the", "18"}
+    either.sees("It parts from rollout 1 in message 3.")
+    either.click(".about a", "across training")
+    either.sees("14 rollouts in 5 groups", "How warm is it in Lima?")
+
+    either.go(f"{RUN}/rollouts/{ids['pict']}")
+    either.until(lambda: either.run("return [...document.images].map((image) => image.naturalWidth)") == [60])
+    either.go(f"{RUN}/rollouts/{ids['toke']}")
+    either.sees("Reward0.9996")
+    either.press("t")
+    either.until(lambda: either.texts(".model .token") == ["4", "5", "8"] and either.texts(".token.drift") == ["6"])
+    colours = either.run("return [...document.querySelectorAll('.model .token')].map((it) => it.style.background)")
+    sure, unsure, between = (float(colour.rpartition(",")[2].strip(" )")) for colour in colours)
+    assert sure < between < unsure
+
+    either.go(f"{RUN}/rollouts/{ids['mega']}")
+    either.sees("THE END", within=".assistant")
+    assert len(either.texts(".assistant .prose")[0]) > 10**6
+    either.go(f"{RUN}/rollouts/{ids['turn']}?find=Turn+299.")
+    either.until(lambda: len(either.texts(".message")) == 600)
+    either.until(lambda: 0 < either.run(BOX, either.find("mark.found"))["y"] < 900)
+
+
+def test_text_stays_text_in_every_view_at_900_pixels(either, ids):
+    either.resize(900)
+    trace = ids["safe"]
+    views = [
+        "?findings=all&by=note%E2%80%AE",
+        "/rollouts?step=3&text=gnp",
+        f"/rollouts/{trace}",
+        f"/rollouts/{trace}?tab=spans",
+    ]
+    for view in (*views, f"/groups/{trace}", f"/prompts/{trace}", "/steps/3"):
+        either.go("/nowhere")
+        either.sees("There is no such page")
+        either.go(RUN + view)
+        either.until(lambda: not either.texts(".loading"))
+        text = either.sees("\\u202e", "<img src=x onerror=")
+        assert not ACTING.search(text + either.driver.title), view
+        assert (either.driver.title != "hacked", either.texts("img")) == (True, [])
+        assert either.run("return document.documentElement.scrollWidth <= innerWidth"), view
+    either.resize(1300)
+
+
+def test_labels_and_a_data_set_from_the_keyboard(page, viewer, runs):
+    sample = NAMES.index(page.name)
+    trace = next(row["trace_id"] for row in viewer.rows("better", step=1) if row["sample"] == str(sample))
+    page.go(f"/runs/better/rollouts/{trace}")
+    page.find("button", "Good")
+    page.press("gb", "l", f"seen in={page.name}", Keys.ENTER, "n", "Go back, just guessing", Keys.ENTER)
+    expected = {"verdict": "bad", "seen in": page.name, "note": "Go back, just guessing"}
+
+    def stored():
+        with open_run(runs, "better") as run:
+            return {row["name"]: row["value"] for row in run.sql("FROM labels WHERE trace_id = ?", [trace])}
+
+    eventually(lambda: stored() == expected)
+    page.press("l", "a.b=1", Keys.ENTER)
+    page.sees("Not saved: a label's name")
+    page.driver.refresh()
+    page.sees("verdict: bad", "Go back, just guessing")
+    page.press("2")
+    page.find("option", f"seen in={page.name}")
+    Select(page.control("Label")).select_by_visible_text(f"seen in={page.name}")
+    page.control("SQL").send_keys("reward = 1", Keys.ENTER)
+    page.until(lambda: "where=" in page.address)
+    listed(page, 1)
+    page.click("button", "Save as a data set")
+    page.click("[role=dialog] button", "Download")
+    page.sees("Saved 1 example", within="[role=dialog]")
+    file = page.downloads / "better-sft.jsonl"
+    assert json.loads(eventually(lambda: file.exists() and file.read_text()))["messages"][-1]["content"].endswith(
+        "Trust me."
+    )
+
+
+def test_a_finding_leads_to_its_evidence(page):
+    page.go("/runs/simulated")
+    page.click(".findings a", "side by side")
+    page.until(lambda: len(page.texts(".column")) == 2)
+    assert [len(page.texts(f".column:nth-child({at}) mark.found")) for at in (1, 2)] == [1, 0]
+    page.driver.back()
+    page.click(".findings a", "Every rollout that says it")
+    page.sees("verified this thoroughly", within=".hit mark")
+
+
+def test_two_runs_are_compared_and_the_colours_can_change(page):
+    page.click("nav a", "Runs")
+    for run in ("weather", "better"):
+        page.click(f"input[aria-label='Compare {run}']")
+    page.click("a", "Compare")
+    page.sees("Shared training prompts6", "Higher, lower in B0, 3", "-0.25")
+    page.click("a[data-row]", "Lima")
+    page.sees("Run better, step 3", "Run weather, step 3")
+
+    def background():
+        return page.run("return getComputedStyle(document.body).backgroundColor")
+
+    light = background()
+    page.click("button[aria-label='Use dark colours']")
+    page.driver.refresh()
+    page.until(lambda: background() != light and page.texts(".column"))
+    page.click("button[aria-label='Use light colours']")
+
+
+def test_a_run_of_format_1_opens(browser, viewer):
+    tour(browser, viewer, "stored", "user")
+
+
+def test_a_report_says_what_it_leaves_out_and_loads_nothing(browser, runs, viewer, tmp_path):
+    browser.driver.get(write_report(runs, tmp_path / "report.html", "--step", "1"))
+    browser.sees("of 1,072 rollouts: every one that a finding names, and all or some of those in step 1.")
+    for trace in {each for finding in viewer.ask("runs/weather/overview")["findings"] for each in finding["trace_ids"]}:
+        browser.go(f"{RUN}/rollouts/{trace}")
+        browser.sees(trace)
+    browser.go(f"{RUN}/steps/2")
+    browser.sees("Not in this report", "otel-rollout report --step 2")
+    assert (
+        browser.run("return performance.getEntriesByType('resource').filter((it) => !it.name.startsWith('data:'))")
+        == []
+    )
+
+
+TRAINING = """
+    import threading
+
+    @rollout_trace_op(kind="llm")
+    def generate(messages):
+        return "Let me look that up."
+
+    @rollout_trace_op(kind="tool")
+    def lookup(hangs):
+        if hangs:
+            print("it hangs")
+            time.sleep(3600)
+
+    def rollout(step, number, hangs=False):
+        with rollout_trace_attr(sample_index=7, step=step, rollout_n=number):
+            generate([{"role": "user", "content": f"Question of step {step}"}])
+            lookup(hangs)
+            set_reward(number)
+
+    for number in range(3):
+        rollout(1, number)
+    threading.Thread(target=rollout, args=(1, 3, True)).start()
+    for line in sys.stdin:
+        rollout(int(line), 0)
+"""
+
+
+def assert_the_hung_rollout_is_drawn_as_the_slowest(page):
+    page.go("/runs/live/steps/1")
+    page.find("a.lane", "rollout 3")
+    widths = page.run("return [...document.querySelectorAll('a.lane .bar.rollout')].map((bar) => bar.offsetWidth)")
+    assert ("rollout 3" in page.texts("a.lane")[0], widths[0] > max(widths[1:])) == (True, True)
+    page.go("/runs/live/rollouts?sort=-duration")
+    page.until(lambda: "#3" in "".join(page.texts("tbody tr")[:1]))
+
+
+def test_a_live_run_is_followed_until_it_is_killed(browser, work):
+    with viewing(work.traces) as viewer:
+        browser.driver.get(viewer.url)
+        browser.sees("There are no runs yet", "otel-rollout demo")
+        training = work.spawn(TRAINING, OTEL_ROLLOUT_DIR=work.traces, OTEL_ROLLOUT_RUN_ID="live")
+        browser.sees("running", within="header")
+        browser.press("3")
+        browser.sees("Open rollouts (1)", "Step 1, sample 7, rollout 3", "lookup tool", "Let me look that up.")
+        assert_the_hung_rollout_is_drawn_as_the_slowest(browser)
+
+        browser.press("2")
+        listed(browser, 4)
+        browser.until(lambda: "#0" in browser.texts("tbody tr")[0])
+        rows = browser.texts("tbody tr")
+        print(2, file=training.stdin, flush=True)
+        browser.find("button", "Show 1 newer rollout")
+        assert browser.texts("tbody tr") == rows
+        browser.click("button", "Show 1 newer rollout")
+        listed(browser, 5)
+        browser.press("1")
+        browser.find("a[data-row]", "Step 2")
+        print(3, file=training.stdin, flush=True)
+        browser.find("a[data-row]", "Step 3")
+
+        training.send_signal(signal.SIGKILL)
+        browser.sees("killed", within="header")
+        browser.sees("interrupted", within=".findings")
+        browser.press("3")
+        browser.sees("Running when their process ended (1)", "Let me look that up.")
+        assert_the_hung_rollout_is_drawn_as_the_slowest(browser)
+    browser.sees("The viewer does not answer")
+    browser.driver.get(write_report(work.traces, work.path / "report.html"))
+    assert_the_hung_rollout_is_drawn_as_the_slowest(browser)

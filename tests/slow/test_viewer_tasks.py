@@ -1,0 +1,143 @@
+"""The viewer's work in other processes, against the commands that answer the same questions."""
+
+import contextlib
+import os
+import signal
+import socket
+import sys
+from pathlib import Path
+
+import pytest
+
+from otel_rollout._journal.layout import find_run
+from otel_rollout._viewer import indexing
+from otel_rollout._viewer.jobs import Job, Limits
+from otel_rollout._viewer.tasks import sql_filter
+from otel_rollout._viewer.tasks.reading import INDEX_FILE, index_run
+from tests.support import viewer_run
+from tests.support.simulated_run import Plan, simulate
+from tests.support.viewer import Viewer, viewing
+from tests.support.workspace import eventually
+
+
+@pytest.fixture
+def runs(work):
+    os.environ.update(work.env)
+    viewer_run.record(work.traces, "better", gain=1)
+    viewer_run.record(work.traces)
+    return work.traces
+
+
+def test_the_page_and_the_commands_agree(work, runs):
+    with viewing(runs) as viewer:
+        assert viewer.ask("runs/weather/overview")["findings"] == work.json("findings")
+
+        page, grep = (
+            viewer.ask("runs/weather/rollouts", text=r"1[0-9] degrees\.", regex=1),
+            work.json("grep", r"1[0-9] degrees\."),
+        )
+        assert {row["trace_id"] for row in page["rows"]} == {row["trace_id"] for row in grep["matches"]} != set()
+        shares = [
+            {(row["step"], row["validate"]): row["matching"] for row in rows}
+            for rows in (page["shares"], grep["steps"])
+        ]
+        assert shares[0] == shares[1]
+        assert "no regular expression" in viewer.ask("runs/weather/rollouts", status=400, text="(", regex=1)["error"]
+
+        condition = "trace_id IN (FROM messages SELECT trace_id WHERE text = 'No.') AND trace_id IN (FROM spans SELECT trace_id WHERE outcome = 'error')"
+        assert [row["reward"] for row in viewer.rows("weather", where=condition)] == [-1]
+        assert "rewrd" in viewer.ask("runs/weather/rollouts", status=400, where="rewrd > 0")["error"]
+
+        compared, printed = viewer.ask("compare", a="weather", b="better"), work.json("compare", "weather", "better")
+        assert (compared["mean_difference"], compared["interval"]) == (printed["mean_difference"], printed["interval"])
+
+        saved = viewer.ask("runs/weather/dataset", {}, format="preference", step=1)
+        work.cli("dataset", "--format", "preference", "--where", "step = 1", "-o", "pairs.jsonl")
+        assert (saved["examples"], viewer.request(f"/{saved['url']}").text) == (
+            3,
+            (work.path / "pairs.jsonl").read_text(),
+        )
+        assert saved["left_out"][0].startswith("3 rollouts belonged to validation")
+
+
+def without_the_parse_check(task, *arguments):
+    sql_filter.views_named = lambda connection, query: {"rollouts"}
+    sql_filter.filter_by_sql(task, *arguments)
+
+
+def test_sql_from_the_page_has_limits_and_no_files(work, runs):
+    def done(job):
+        assert job.done.wait(300)
+        return job
+
+    run = find_run(runs, "weather").path
+    index = done(Job(work.path, index_run, run)).folder / INDEX_FILE
+    (work.path / "mine.csv").write_text("a\n1\n")
+
+    def error_of(condition, seconds=300, task=sql_filter.filter_by_sql):
+        return done(Job(work.path, task, run, index, condition, Limits(seconds, 400))).error
+
+    assert "stopped after 0.2 s" in error_of("reward < (SELECT max(hash(range)) FROM range(10000000000000))", 0.2)
+    assert "memory" in error_of("length(repeat(trace_id, 60000000 + turns)) > 0").lower()
+    for condition in (
+        f"EXISTS (FROM '{work.path}/mine.csv')",
+        f"true); COPY rollouts TO '{work.path}/out.csv'; SELECT (1",
+    ):
+        assert "Permission Error" in error_of(condition, task=without_the_parse_check)
+    assert "read-only" in error_of("true); DROP TABLE viewer.labels; SELECT (1", task=without_the_parse_check)
+
+
+def test_a_large_runs_findings_come_later_by_themselves(work):
+    os.environ.update(work.env)
+    plan = Plan(steps=20, groups=indexing._MOST_UNREAD // 160 + 1, sentences=1, fault="onset")
+    simulate(work.traces, plan)
+    with viewing(work.traces) as viewer:
+        first = viewer.ask("runs/simulated/overview")
+        assert (bool(first["findings_note"]), "onset" in {each["check"] for each in first["findings"]}) == (True, False)
+        eventually(lambda: not viewer.ask("runs/simulated/overview")["findings_note"], 300, 0.5)
+        onset = viewer.ask("runs/simulated/overview")["findings"][0]
+        assert viewer.ask("runs/simulated/rollouts", text=onset["phrase"], role="model")["total"] == onset["count"]
+        assert viewer.ask("runs/simulated/choices")["has_flags"]
+
+
+def test_a_label_from_the_page_reaches_the_backend(work, receiver):
+    work.python("with rollout_trace_attr(1, 1, 0): set_reward(1)")
+    os.environ.update(work.env)
+    with viewing(work.traces) as viewer:
+        run = viewer.ask("runs")[0]["run_id"]
+        viewer.ask(f"runs/{run}/rollouts/{viewer.rows(run)[0]['trace_id']}/labels", {"verdict": "good"})
+        (label,) = eventually(lambda: receiver.of_kind("annotation"))
+        assert label.attributes["rollout.annotation.verdict"] == "good"
+        assert [each["failing"] for each in viewer.ask(f"runs/{run}/status")["exporters"]] == [False]
+
+
+def test_bad_options_are_explained(work, runs):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "is in use" in work.cli("view", "--port", taken.getsockname()[1], status=1).stderr
+    assert "no run 'other'" in work.cli("view", "--run", "other", status=1).stderr
+
+
+def test_the_browser_is_not_handed_the_token_and_no_task_outlives_the_server(work, runs):
+    (browser := work.path / "browser").write_text(
+        f'#!/bin/sh\necho "$1" > {work.path}/opening; mv {work.path}/opening {work.path}/opened\n'
+    )
+    browser.chmod(0o700)
+    command = [sys.executable, "-m", "otel_rollout", "view", "--port", 0, "--run", "better"]
+    viewer = Viewer(work.start(*command, BROWSER=browser, TMPDIR=work.path))
+    eventually((work.path / "opened").exists)
+    opened = Path((work.path / "opened").read_text().strip().removeprefix("file://"))
+    assert (viewer.url.endswith("#/runs/better"), viewer.token in str(opened)) == (True, False)
+    assert (viewer.url in opened.read_text(), opened.parent.stat().st_mode & 0o777) == (True, 0o700)
+
+    viewer.ask("runs/better/overview")
+    viewer.request("/api/runs/better/rollouts", where="reward < (SELECT max(hash(range)) FROM range(10000000000000))")
+    threads = Path(f"/proc/{viewer.process.pid}/task").glob("*/children")
+    tasks = [pid for each in threads for pid in each.read_text().split()]
+    viewer.process.send_signal(signal.SIGKILL)
+
+    def is_running(pid):
+        with contextlib.suppress(OSError):
+            return ") Z " not in Path(f"/proc/{pid}/stat").read_text()
+
+    assert tasks
+    eventually(lambda: not any(map(is_running, tasks)))

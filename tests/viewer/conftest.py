@@ -1,0 +1,30 @@
+import os
+
+import pytest
+
+from otel_rollout._journal.layout import find_run
+from otel_rollout._viewer.index import Index, connect
+from otel_rollout._viewer.indexing import write_index
+from otel_rollout.analysis._database import Database
+from tests.conftest import forget_settings
+from tests.support import viewer_run
+from tests.support.workspace import eventually
+
+
+@pytest.fixture(scope="session")
+def weather(tmp_path_factory):
+    """The run's folder, once nothing changes in it any more."""
+    os.environ["OTEL_ROLLOUT_MIN_FREE_DISK"] = "0"
+    viewer_run.record(folder := tmp_path_factory.mktemp("viewed"))
+    forget_settings()
+    host = (run := find_run(folder, "weather")).host()
+    eventually(lambda: not host.raw_segments())
+    return run
+
+
+@pytest.fixture(scope="session")
+def index(weather, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("index")
+    with Database(weather) as run:
+        about = write_index(run, folder / "index.duckdb")
+    return Index(connect(folder, 200), weather, folder / "index.duckdb", about)
