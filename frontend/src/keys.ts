@@ -9,7 +9,8 @@ export function useKeys(actions: Record<string, (() => unknown) | false | null |
     const isShortcut = (event.ctrlKey || event.metaKey || event.altKey) && !event.getModifierState("AltGraph");
     if (action && !isShortcut && !(event.target instanceof Element && event.target.closest(TYPED_IN))) {
       event.preventDefault();
-      action();
+      // A key that is held down moves on, but must not set a label again and again.
+      if (!event.repeat || "jk[]".includes(event.key)) action();
     }
   });
 }

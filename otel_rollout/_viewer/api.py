@@ -21,10 +21,11 @@ from otel_rollout._viewer.snapshot import PATIENCE_S, Jobs, Pending, Snapshot, r
 from otel_rollout._viewer.tasks import reading
 from otel_rollout._viewer.tasks.sql_filter import filter_by_sql
 from otel_rollout._viewer.tasks.text_search import search_text
-from otel_rollout._viewer.watched_run import WatchedRun
+from otel_rollout._viewer.watched_run import Rested, WatchedRun
 from otel_rollout.analysis._database import Row
 from otel_rollout.analysis._datasets import FORMATS
 from otel_rollout.analysis._queries.rollouts import backend_links
+from otel_rollout.analysis._queries.runs import describe_run
 
 SQL_LIMITS = Limits(seconds=20, megabytes=1000)
 _MEGABYTES = 300
@@ -46,6 +47,7 @@ class Api:
         self._connection = connect(scratch, _MEGABYTES)
         self._lock = threading.Lock()
         self._runs: dict[str, WatchedRun] = {}
+        self._descriptions = Rested(lambda: list(map(describe_run, self._run_dirs())))
         self._recent: list[WatchedRun] = []
         self._comparisons, self._datasets = Jobs(), Jobs()
         self._downloads: dict[str, Path] = {}
@@ -59,20 +61,14 @@ class Api:
     def _run_dirs(self) -> list[RunDir]:
         return [RunDir(self._directory)] if RunDir(self._directory).manifest.is_file() else list_runs(self._directory)
 
-    def _watched(self, run_dir: RunDir) -> WatchedRun:
-        with self._lock:
-            if run_dir.run_id not in self._runs:
-                self._runs[run_dir.run_id] = WatchedRun(run_dir, self._connection, self._scratch)
-            return self._runs[run_dir.run_id]
-
     def _run(self, run_id: str) -> WatchedRun:
         known = self._runs.get(run_id)
         found = [known.run_dir] if known else [each for each in self._run_dirs() if each.run_id == run_id]
         if not (found and found[0].manifest.is_file()):
             raise NotFound(f"There is no run {run_id} in {self._directory}.")
         found[0].check_format()
-        run = self._watched(found[0])
         with self._lock:
+            run = self._runs.setdefault(run_id, known or WatchedRun(found[0], self._connection, self._scratch))
             recent = [*(each for each in self._recent if each is not run), run]
             old, self._recent = recent[:-_MOST_OPEN_RUNS], recent[-_MOST_OPEN_RUNS:]
         for each in old:
@@ -81,7 +77,7 @@ class Api:
 
     def runs(self, query: Filters) -> list[Row]:
         """As `otel-rollout runs --json` gives them."""
-        return [self._watched(each).description() for each in self._run_dirs()]
+        return self._descriptions()
 
     def home(self, query: Filters) -> Row:
         return {"directory": str(self._directory)}

@@ -30,6 +30,8 @@ def _json(value: Any, status: int = 200) -> Response:
 
 def _answer(method: Callable[..., Any], request: Request, **given: Any) -> Response:
     query = {name: request.query_params.getlist(name) for name in request.query_params}
+    if "%00" in request.url.query:
+        return _json({"error": "A filter cannot hold the character NUL. With Regex, \\x00 finds it."}, 400)
     try:
         found = method(query, **request.path_params, **given)
     except Pending as pending:

@@ -72,10 +72,10 @@ def _choices(run: Database) -> Row:
         return [name for (name,) in run.tuples(f"SELECT DISTINCT * FROM ({query}) ORDER BY 1 LIMIT {_MOST_NAMES}")]
 
     fields = run.query(f"""
-        SELECT name, count(*) AS distinct_values, list(value ORDER BY count DESC, value) FILTER (place <= 50) AS values
-        FROM (SELECT name, value, count(*) AS count,
-                     row_number() OVER (PARTITION BY name ORDER BY count(*) DESC, value) AS place
-              FROM viewer.fields WHERE length(value) <= 200 GROUP BY name, value)
+        SELECT name, count(*) AS distinct_values,
+               coalesce(list(value ORDER BY place) FILTER (place <= 50 AND length(value) <= 200), []) AS values
+        FROM (SELECT name, value, row_number() OVER (PARTITION BY name ORDER BY count(*) DESC, value) AS place
+              FROM viewer.fields WHERE value IS NOT NULL GROUP BY name, value)
         GROUP BY name ORDER BY name LIMIT {_MOST_NAMES}""")
     return {
         "series": names("SELECT series FROM viewer.rollouts UNION SELECT series FROM viewer.metrics"),

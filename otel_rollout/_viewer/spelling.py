@@ -18,6 +18,8 @@ def load_spelling(path: Path) -> Spelling:
         raise RunError("--tokenizer needs the tokenizers package: pip install tokenizers") from None
     try:
         tokenizer = Tokenizer.from_file(str(file))
+        if hasattr(tokenizer, "compile"):  # from tokenizers 1.0 on
+            tokenizer = tokenizer.compile()
     except Exception as error:
         raise RunError(f"{file} cannot be read as a tokenizer.json: {error}") from None
 

@@ -16,7 +16,8 @@ _TEXTS = "return [...document.querySelectorAll(arguments[0])].map((node) => node
 
 
 def _program(name):
-    assert (found := shutil.which(name)), f"install {name}"
+    found = shutil.which(name)
+    assert found, f"install {name}"
     return found
 
 

@@ -166,22 +166,21 @@ def test_tokens_come_from_a_mask_and_from_openais_logprobs():
 
 @pytest.mark.extras
 def test_a_tokenizer_spells_tokens_only_if_it_is_the_jobs_own(index, tmp_path):
-    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-
-    def spelling(tokenizer):
-        tokenizer.save(str(tmp_path / "tokenizer.json"))
+    def spelling(letters, decoder=None):
+        model = {"type": "BPE", "vocab": {letter: at for at, letter in enumerate(letters)}, "merges": []}
+        stored = {"version": "1.0", "added_tokens": [], "decoder": decoder, "model": model}
+        (tmp_path / "tokenizer.json").write_text(json.dumps(stored))
         return load_spelling(tmp_path)
 
     def view(letters):
-        vocabulary = {letter: at for at, letter in enumerate(letters)}
-        return token_view(sample(index, "tokens"), spelling(Tokenizer(models.WordLevel(vocabulary, "?"))))
+        return token_view(sample(index, "tokens"), spelling(letters))
 
     right, wrong = view("?abcdefgh"), view("?hgfedcba")
     assert (right["stretches"][1]["texts"], right["has_wrong_tokenizer"]) == (["d", " e"], False)
     assert (wrong["stretches"][1]["texts"], wrong["has_wrong_tokenizer"]) == (None, True)
-    by_bytes = Tokenizer(models.BPE({each: at for at, each in enumerate(pre_tokenizers.ByteLevel.alphabet())}, []))
-    by_bytes.pre_tokenizer, by_bytes.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    assert spelling(by_bytes)(by_bytes.encode("a你b").ids) == ["a", "", "", "你", "b"]
+    by_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
+    # As such tokenizers spell the bytes of "a你b".
+    assert spelling("aä½łb", by_bytes)(range(5)) == ["a", "", "", "你", "b"]
     with pytest.raises(RunError, match=r"cannot be read as a tokenizer\.json"):
         load_spelling(index.run_dir.manifest)
 

@@ -6,6 +6,7 @@ from otel_rollout._journal.sql import in_traces, literal
 from otel_rollout._viewer.index import Index, NotFound
 from otel_rollout._viewer.indexing import series_of
 from otel_rollout.analysis._database import Row
+from otel_rollout.analysis._finding import EXAMPLES
 from otel_rollout.analysis._queries.summary import figures_of
 from otel_rollout.analysis._views import SET_NAME
 
@@ -21,7 +22,7 @@ def _step(row: Row, validate: bool, names: Sequence[str]) -> Row:
 
 def overview(index: Index) -> Row:
     summary = index.about["summary"]
-    named = {trace_id for finding in summary["findings"] for trace_id in finding["trace_ids"]}
+    named = {trace_id for finding in summary["findings"] for trace_id in finding["trace_ids"][:EXAMPLES]}
     rows = index.query(f"""
         SELECT trace_id, series, step, validate, sample_index::VARCHAR AS sample, rollout_n, reward FROM rollouts
         WHERE {in_traces(named)}""")
@@ -41,19 +42,21 @@ def overview(index: Index) -> Row:
 def split_steps(index: Index, field: str) -> Row:
     """The steps' rewards for each of the field's commonest values. Its other values are taken together."""
     given = f"(SELECT row, value FROM fields WHERE name = {literal(field)} AND value IS NOT NULL)"
-    counted = index.query(f"""
-        SELECT value, count(*) OVER () AS total FROM {given} GROUP BY value ORDER BY count(*) DESC, value
-        LIMIT {_MOST_VALUES}""")
-    if not counted:
+    commonest = f"""(
+        SELECT *, row_number() OVER (ORDER BY value) - 1 AS place FROM (
+            SELECT value, count(*) OVER () AS total FROM {given} GROUP BY value ORDER BY count(*) DESC, value
+            LIMIT {_MOST_VALUES}))"""
+    if not (counted := index.query(f"FROM {commonest} ORDER BY place")):
         raise NotFound(f"No rollout of this run has the field {field}.")
-    values = sorted(row["value"] for row in counted)
+    values = [row["value"] for row in counted]
     # Each value's place among them, -1 for the others, and null where a rollout lacks the field.
-    place = f"if(value IS NULL, NULL, coalesce(list_position([{', '.join(map(literal, values))}], value), 0) - 1)"
+    place = "if(value IS NULL, NULL, coalesce(place, -1))"
     steps = []
     for validate in (False, True):
         source = f"""(
             SELECT rollouts.*, {SET_NAME} AS set_name, {place}::VARCHAR AS split, false AS redone, false AS retried
-            FROM rollouts LEFT JOIN {given} USING (row) WHERE validate = {validate} AND NOT superseded)"""
+            FROM rollouts LEFT JOIN {given} USING (row) LEFT JOIN {commonest} USING (value)
+            WHERE validate = {validate} AND NOT superseded)"""
         for row in figures_of(index, source, validate, field):
             steps.append(_step(row, validate, _FIGURES) | {"value": row["fields"][field]})
     return {"values": values, "other_values": counted[0]["total"] - len(values), "steps": steps}

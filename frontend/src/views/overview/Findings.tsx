@@ -1,7 +1,7 @@
 /** What went wrong, worst first. Each finding leads to its evidence. */
 import { Badge, Button, Progress } from "@mantine/core";
 import { Link } from "react-router";
-import { useRun } from "../../api/hooks";
+import { useChoices, useRun } from "../../api/hooks";
 import { report } from "../../api/report";
 import type { Finding, Overview } from "../../api/types";
 import { FLAGS } from "../../components/Badges";
@@ -16,7 +16,10 @@ const ABOUT_LEARNING = ["onset", "parts_diverge", "regression", "length_drift"];
 const NOTES = ["lowest_reward", "superseded", "batched", "open", "no_reward", "stale_weights", "always_solved"];
 
 /** The list's filter for all that a finding counts, where there is one. */
-function filterOf({ check, phrase, validation }: Finding): [string, Values] | undefined {
+function filterOf({ check, phrase, validation }: Finding, tools: string[]): [string, Values] | undefined {
+  // A loop may call a tool that no message names.
+  const tool = phrase?.match(/^\[tool call\] ([^\s(]+)\(?\)?$/)?.[1];
+  if (tool && tools.includes(tool)) return ["Every rollout that runs it", { tool, set: "training" }];
   if (phrase) return ["Every rollout that says it", { text: phrase, role: "model", set: "training" }];
   if (own(FLAGS, check)) {
     const set = validation === undefined ? null : validation ? "validation" : "training";
@@ -46,7 +49,7 @@ function Evidence({
 }) {
   const { check, trace_ids: ids, pair, phrase, step } = finding;
   const series = hasSeries ? own(data.named, ids[0] ?? "")?.series : undefined;
-  const filter = filterOf(finding);
+  const filter = filterOf(finding, useChoices(run).data?.tools ?? []);
   const view = own(
     { flat_groups: to.group, mixed_group: to.group, never_solved: to.prompt, always_solved: to.prompt },
     check,

@@ -55,19 +55,20 @@ function Editor({ run, rollout }: { run: string; rollout: Rollout }) {
     n: () => noteInput.current?.focus(),
   });
 
+  // What is refused comes back into its field, to be mended.
   function storeTyped() {
     const [name = "", ...value] = typed.split("=");
-    // What is refused stays in the field, to be mended.
-    if (typed.trim())
-      storing.mutate(
-        { [name.trim()]: value.length ? value.join("=").trim() : "true" },
-        { onSuccess: () => setTyped("") },
-      );
+    if (!typed.trim()) return;
+    setTyped("");
+    storing
+      .mutateAsync({ [name.trim()]: value.length ? value.join("=").trim() : "true" })
+      .catch(() => setTyped((now) => now || typed));
   }
 
   function storeNote() {
+    setDraft(null);
     if (draft !== null && draft.trim() !== note)
-      storing.mutate({ note: draft.trim() }, { onSuccess: () => setDraft((now) => (now === draft ? null : now)) });
+      storing.mutateAsync({ note: draft.trim() }).catch(() => setDraft((now) => now ?? draft));
   }
 
   return (
