@@ -9,6 +9,7 @@ from selenium.common import StaleElementReferenceException
 from selenium.webdriver.common.by import By
 
 from tests.slow.conftest import PEERS, QUIET_CHROMIUM
+from tests.support.viewer import viewing
 from tests.support.workspace import eventually
 
 NAMES = ("chromium", "firefox")
@@ -135,3 +136,11 @@ def tour(browser, viewer, run, *said):
     browser.go(rollout)
     browser.until(lambda: not browser.texts("[role=dialog]"))
     assert browser.problems() == []
+
+
+def tour_in_each_browser(work, *said):
+    """For a test that has just trained with a real framework."""
+    with viewing(work.traces) as viewer:
+        for name in NAMES:
+            with browsing(name, work.path) as browser:
+                tour(browser, viewer, viewer.ask("runs")[-1]["run_id"], *said)

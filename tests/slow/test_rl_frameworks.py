@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 import pytest
 
+from tests.slow.browsers import tour_in_each_browser
 from tests.slow.conftest import FRAMEWORKS, PROGRAMS
 from tests.slow.programs.rl import stock
 from tests.support.workspace import ROOT, eventually, notices
@@ -149,6 +150,8 @@ def test_our_record_is_the_frameworks_own_account(work, case):
         )
         assert sorted(calls) == sorted((case.tool, "error" if reward == -1 else "ok") for _, _, _, reward, *_ in rows)
 
+    if case is CASES["TRL GRPO"]:
+        tour_in_each_browser(work, "assistant", "Tool call", case.tool)
     if case.compared_with_untraced:
         finish(work, case.start(work, "bare"))
         assert account(work, "bare") == ours

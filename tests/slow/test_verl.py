@@ -4,6 +4,7 @@ import statistics
 import mlflow
 import pytest
 
+from tests.slow.browsers import tour_in_each_browser
 from tests.slow.conftest import FRAMEWORKS, PROGRAMS
 from tests.support.workspace import notices
 
@@ -87,6 +88,8 @@ def test_an_unchanged_run_is_whole_in_both_backends_when_it_returns(
     }.items() <= worst.info.tags.items()
     assert {each.name for each in worst.info.assessments} == {"reward", "reward_acc", "advantage"}
 
+    if arguments == "--trainer v0":
+        tour_in_each_browser(work, "What is 10", "calculator")
     assert_advantages_are_grpos(work)
     assert work.sql("SELECT DISTINCT staleness, drift_position FROM rollouts") == [(0, None)]
     assert work.sql("SELECT value FROM metrics WHERE name = 'critic/score/mean' ORDER BY step") == [
