@@ -57,6 +57,7 @@ PARTS = {
     "questions": questions.main,
     "findings": questions.findings_on_a_large_run,
     "viewer": viewer.main,
+    "scrolling": viewer.scrolling,
     "backlog": backlog,
 }
 OTHER_PARTS = {"quick": cpu.quick}

@@ -12,9 +12,10 @@ from benchmarks.harness import report, resident_mb, scratch
 from otel_rollout import configure, shutdown
 from otel_rollout._journal import sql
 from otel_rollout._journal.layout import find_run
+from tests.slow.browsers import NAMES, browsing
 from tests.support import simulated_text
 from tests.support.viewer import viewing
-from tests.support.viewer_run import Episode
+from tests.support.viewer_run import Episode, record
 from tests.support.workspace import eventually
 
 ROLLOUTS = int(os.environ.get("BENCH_ROLLOUTS", 1_000_000))
@@ -124,6 +125,34 @@ def measure(folder):
         _search(viewer, "a later search, for a word in all", "degrees")
         _spread("a search that finds nothing", [asking("rollouts", text="no such words")])
         report("viewer: peak memory in these requests", memory.take_peak())
+
+
+_SCROLL = """
+    const done = arguments[0], gaps = [];
+    let last;
+    const frame = (now) => {
+        if (last) gaps.push(now - last);
+        last = now;
+        scrollBy(0, 200);
+        gaps.length < 300 ? requestAnimationFrame(frame) : done(gaps);
+    };
+    requestAnimationFrame(frame);"""
+
+
+def scrolling():
+    """300 frames, each 200 pixels further down. A screen of 60 Hz allows 17 ms for one."""
+    record(folder := scratch(), is_large=True)
+    with viewing(folder) as viewer:
+        ids = {row["sample"]: row["trace_id"] for row in viewer.rows("weather", step=3)}
+        for name in NAMES:
+            with browsing(name, folder) as browser:
+                browser.driver.get(viewer.url)
+                for sample, what, end in (("turns", "300 turns", "Turn 299."), ("megabyte", "1 MB", "THE END")):
+                    browser.go(f"/runs/weather/rollouts/{ids[sample]}")
+                    browser.sees(end)
+                    gaps = sorted(browser.driver.execute_async_script(_SCROLL))
+                    frames = f"median {gaps[150]:.0f} ms, 99th percentile {gaps[297]:.0f} ms"
+                    report(f"viewer: a frame while scrolling {what} in {name}", frames)
 
 
 def main():

@@ -1,6 +1,5 @@
 /** Figures by step, as lines or as stacked bars. The wheel is left to the page. Drag to zoom, and click for a step. */
-import { useElementSize } from "@mantine/hooks";
-import { useEffect, useMemo, useRef, useState } from "react";
+import { useLayoutEffect, useMemo, useRef, useState } from "react";
 import uPlot from "uplot";
 import { number, plain } from "../format";
 import { useScheme } from "../theme";
@@ -41,7 +40,6 @@ function series(line: Line, stacked?: boolean): uPlot.Series {
 }
 
 export function Chart({ label, lines, stacked, height = 220, fromZero, format = number, onStep }: Props) {
-  const { ref: frame, width } = useElementSize<HTMLDivElement>();
   const ref = useRef<HTMLDivElement>(null);
   const [scheme] = useScheme();
   const [hidden, setHidden] = useState<string[]>([]);
@@ -52,8 +50,9 @@ export function Chart({ label, lines, stacked, height = 220, fromZero, format = 
   const latest = useRef({ onStep, format });
   latest.current = { onStep, format };
 
-  useEffect(() => {
-    if (!ref.current || !width || !steps.length) return;
+  useLayoutEffect(() => {
+    const frame = ref.current;
+    if (!frame || !steps.length) return;
     const [ink, rule] = scheme === "dark" ? ["#a6a7ab", "#ffffff14"] : ["#666c73", "#00000010"];
     const axis = {
       stroke: ink,
@@ -70,7 +69,7 @@ export function Chart({ label, lines, stacked, height = 220, fromZero, format = 
     const [first = 0, last = 0] = zoom ?? [steps[0], steps.at(-1)];
     const plot = new uPlot(
       {
-        width,
+        width: frame.clientWidth,
         height,
         padding: [10, 14, 0, 0],
         legend: { show: false },
@@ -105,19 +104,25 @@ export function Chart({ label, lines, stacked, height = 220, fromZero, format = 
         },
       },
       [steps, ...data],
-      ref.current,
+      frame,
     );
     plot.over.addEventListener("click", (event) => {
       const step = steps[plot.posToIdx(event.clientX - plot.over.getBoundingClientRect().left)];
       if (step !== undefined) latest.current.onStep?.(step);
     });
-    return () => plot.destroy();
-  }, [width, height, scheme, stacked, fromZero, shown, steps, values, zoom]);
+    const sizes = new ResizeObserver(() => plot.setSize({ width: frame.clientWidth, height }));
+    sizes.observe(frame);
+    return () => {
+      sizes.disconnect();
+      plot.destroy();
+    };
+  }, [height, scheme, stacked, fromZero, shown, steps, values, zoom]);
 
+  const width = ref.current?.clientWidth ?? 0;
   const toggle = (name: string) =>
     setHidden(hidden.includes(name) ? hidden.filter((each) => each !== name) : [...hidden, name]);
   return (
-    <div ref={frame} className={onStep ? "chart leads" : "chart"}>
+    <div className={onStep ? "chart leads" : "chart"}>
       <div ref={ref} role="img" aria-label={label} style={{ height }} />
       {hover && steps[hover.at] !== undefined && (
         <div

@@ -1,5 +1,5 @@
 /** Rollouts side by side, with the place where each parts from the one that it is compared with. */
-import { Badge } from "@mantine/core";
+import { Badge, Button } from "@mantine/core";
 import { useQueries } from "@tanstack/react-query";
 import { type ReactNode, useMemo } from "react";
 import { Link, useParams } from "react-router";
@@ -120,6 +120,12 @@ function Columns({ rollouts, runs, name, action, find }: ColumnsProps) {
   );
 }
 
+/** The scroll bar is at the foot of the columns, which may be far down. */
+function scrollColumns(by: number) {
+  const columns = document.querySelector(".columns");
+  columns?.scrollBy({ left: by * 0.6 * columns.clientWidth, behavior: "smooth" });
+}
+
 function Members({ run, trace, group }: { run: string; trace: string; group: Related }) {
   const [query, change] = useQueryValues();
   const { rows, total } = group;
@@ -175,12 +181,24 @@ function Members({ run, trace, group }: { run: string; trace: string; group: Rel
             style={{ background: rewardTint(finite(row.reward), low, high) }}
             onClick={() => toggle(row.trace_id)}
           >
-            <span className="dim">#{row.rollout_n ?? "?"}</span> {number(row.reward)}
+            <span className="dim">#{row.rollout_n ?? "?"}:</span> <b>{number(row.reward)}</b>
           </button>
         ))}
-        <span className="dim">
-          {shown.length} shown{shown.length > 4 && ". Scroll sideways to see them all."}
-        </span>
+        <span className="dim grow">{shown.length} shown</span>
+        {shown.length > 2 && (
+          <Button.Group>
+            {(
+              [
+                [-1, "←", "left"],
+                [1, "→", "right"],
+              ] as const
+            ).map(([by, arrow, side]) => (
+              <Button key={side} variant="default" aria-label={`Scroll ${side}`} onClick={() => scrollColumns(by)}>
+                {arrow}
+              </Button>
+            ))}
+          </Button.Group>
+        )}
       </fieldset>
       <Show answer={answer}>
         {(rollouts) => (

@@ -73,9 +73,11 @@ function RolloutRow({ row, address, showsSeries }: { row: Row; address: string; 
   return (
     <tr onClick={followRow} data-trace={row.trace_id}>
       <td>{row.step ?? <span className="dim">no step</span>}</td>
-      <td className="cut" title={fullName(row)}>
-        {row.sample === null ? NONE : plain(row.sample)}{" "}
-        <span className="dim">{row.rollout_n !== null && `#${row.rollout_n}`}</span>
+      <td title={fullName(row)}>
+        <div className="sample">
+          <span className="cut">{row.sample === null ? NONE : plain(row.sample)}</span>
+          <span className="dim">{row.rollout_n !== null && `#${row.rollout_n}`}</span>
+        </div>
       </td>
       <td>
         <div className="with-marks">
