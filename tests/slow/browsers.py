@@ -114,8 +114,7 @@ def browsing(name, downloads):
 
 def tour(browser, viewer, run, *said):
     """Every view of a run, by the links that a reader would follow. The newest rollout must have said these words."""
-    browser.driver.get(viewer.url)
-    browser.go(f"/runs/{run}")
+    browser.driver.get(f"{viewer.url}#/runs/{run}")
     browser.sees("Findings", "Mean reward by step", "Exporters")
     browser.click("nav a", "Rollouts")
     browser.click("a[data-row]:is(tr[data-trace] *)")

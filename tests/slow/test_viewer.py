@@ -87,6 +87,7 @@ def either(request, browser):
     if request.param == "viewer":
         return request.getfixturevalue("page")
     browser.driver.get(request.getfixturevalue("report"))
+    browser.find("h1", "weather")
     return browser
 
 
@@ -367,8 +368,8 @@ def test_a_live_run_is_followed_until_it_is_killed(browser, work):
         assert_the_hung_rollout_is_drawn_as_the_slowest(browser)
 
         browser.press("2")
+        browser.until(lambda: "#0" in "".join(browser.texts("tr[data-trace]")[:1]))
         listed(browser, 4)
-        browser.until(lambda: "#0" in browser.texts("tbody tr")[0])
         rows = browser.texts("tbody tr")
         print(2, file=training.stdin, flush=True)
         browser.find("button", "Show 1 newer rollout")
@@ -388,4 +389,5 @@ def test_a_live_run_is_followed_until_it_is_killed(browser, work):
         assert_the_hung_rollout_is_drawn_as_the_slowest(browser)
     browser.sees("The viewer does not answer")
     browser.driver.get(write_report(work.traces, work.path / "report.html"))
+    browser.sees("Findings")
     assert_the_hung_rollout_is_drawn_as_the_slowest(browser)
