@@ -10,6 +10,8 @@ MODEL_FILES := config.json generation_config.json model.safetensors tokenizer.js
 INSTALL := install --quiet --no-compile
 # Otherwise each of the thousands of processes that the tests start would compile its modules anew.
 unexport PYTHONDONTWRITEBYTECODE
+# By default Ray gives up when its processes start slowly, as they do beside another test.
+PATIENT_RAY := RAY_worker_register_timeout_seconds=600 RAY_agent_register_timeout_ms=600000 RAY_raylet_start_wait_time_s=300
 OLD_MLFLOWS := .venv-mlflow-too-old/stamp .venv-mlflow-oldest/stamp .venv-mlflow-3.10/stamp
 FRAMEWORKS := $(patsubst %,.venv-%/stamp,frameworks verl-0.7.1 verl-0.8.0 swift verifiers)
 
@@ -28,7 +30,7 @@ peers: .venv/dev.stamp $(FRAMEWORKS) .venv-weave-server/stamp .venv-litellm/stam
 test-slow: peers
 	$(BIN)/python -m build --wheel --outdir dist .
 	$(BIN)/pip wheel --quiet --wheel-dir dist/dependencies dist/*.whl hatchling
-	$(OFFLINE) $(BIN)/pytest -m slow
+	$(OFFLINE) env $(PATIENT_RAY) $(BIN)/pytest -n 2 --dist loadfile -m slow
 
 # The tests that need no backend, on conda-forge's oldest and newest Python, the oldest with the oldest dependencies.
 test-versions: .venv/dev.stamp
