@@ -79,6 +79,7 @@ class RootSpans:
 
 
 def step_of(value: Any) -> int:
+    value = int(value) if isinstance(value, float) and value.is_integer() else value
     if type(value) is not int or abs(value) >= 2**62:
         raise ValueError(f"its step is {value!r:.40}, which is no whole number")
     return value
