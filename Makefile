@@ -15,7 +15,7 @@ PATIENT_RAY := RAY_worker_register_timeout_seconds=600 RAY_agent_register_timeou
 OLD_MLFLOWS := .venv-mlflow-too-old/stamp .venv-mlflow-oldest/stamp .venv-mlflow-3.10/stamp
 FRAMEWORKS := $(patsubst %,.venv-%/stamp,frameworks verl-0.7.1 verl-0.8.0 swift verifiers)
 
-.PHONY: demo test test-all peers test-slow test-versions lint bench soak error-rates clean
+.PHONY: demo test test-all peers test-slow test-versions lint frontend bench soak error-rates clean
 
 demo: .venv/demo.stamp
 	$(BIN)/otel-rollout demo
@@ -37,13 +37,19 @@ test-versions: .venv/dev.stamp
 	$(BIN)/pip install --quiet uv
 	scripts/test_versions.sh
 
-lint: .venv/dev.stamp
+lint: .venv/dev.stamp frontend/node_modules/stamp
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	npm --prefix frontend run --silent check
 
-bench: .venv/dev.stamp .venv-frameworks/stamp .venv-logfire/stamp
+# Formats the viewer's source, and builds the files that are committed in otel_rollout/_viewer/static.
+frontend: frontend/node_modules/stamp
+	npm --prefix frontend run --silent format
+	npm --prefix frontend run --silent build
+
+bench: .venv/dev.stamp .venv-frameworks/stamp .venv-logfire/stamp .peers/stamp
 	$(OFFLINE) $(BIN)/python -m benchmarks
 
 soak: .venv/dev.stamp .venv-frameworks/stamp
@@ -53,7 +59,7 @@ error-rates: .venv/dev.stamp
 	$(BIN)/python -m benchmarks.findings
 
 clean:
-	rm -rf .venv .venv-* .peers dist
+	rm -rf .venv .venv-* .peers dist frontend/node_modules
 
 .venv/demo.stamp: pyproject.toml otel_rollout_autoload.pth
 	$(PYTHON) -m venv .venv
@@ -64,6 +70,10 @@ clean:
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable ".[dev]"
 	touch $@ .venv/demo.stamp
+
+frontend/node_modules/stamp: frontend/package-lock.json
+	npm --prefix frontend ci --silent
+	touch $@
 
 .venv-frameworks/stamp: pyproject.toml tests/slow/frameworks.txt tests/slow/frameworks-bare.txt
 	$(PYTHON) -m venv .venv-frameworks
@@ -121,5 +131,5 @@ $(OLD_MLFLOWS):
 	touch $@
 
 .peers/stamp:
-	micromamba create --quiet --yes --prefix $(CURDIR)/.peers --channel conda-forge otel-tui docker-compose
+	micromamba create --quiet --yes --prefix $(CURDIR)/.peers --channel conda-forge otel-tui docker-compose geckodriver
 	touch $@

@@ -73,3 +73,4 @@ def demo(exporters: tuple[str, ...], directory: Path | None, steps: int) -> None
         for which, trace in zip(("With it", "Its sibling without it"), pair, strict=False):
             asked, *_, answer = map(message_text, trace.transcript)
             line(f"  {which}, reward {as_text(trace.reward)} ({trace.trace_id[:12]}): {asked} {answer}")
+    line(f"\nRead it all in your browser: {_program('otel-rollout')} view{where}", "bold")

@@ -59,6 +59,7 @@ def test_the_demo_learns_and_reads_as_conversations_in_mlflow(work):
 
     shown = work.cli("demo").stdout
     assert all(words in shown for words in ("Verdicts", "report.html", "server --backend-store-uri sqlite:///"))
+    assert shown.rstrip().endswith("otel-rollout view")
     rewards = [mean for (mean,) in work.sql("SELECT reward_mean FROM steps")]
     assert rewards[0] < 0.3 < 1.5 < rewards[-1]
     learned = shown.partition("What the policy really learned")[2]

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from tests.support.viewer import Viewer
 from tests.support.workspace import ROOT
 
 
@@ -13,6 +14,9 @@ def test_the_demo_works_from_an_empty_environment(work, receiver, source):
     target = next((ROOT / "dist").glob("*.whl")) if source == "wheel" else f"git+file://{ROOT}"
     work.call("venv/bin/pip", "install", "--no-index", "--find-links", ROOT / "dist/dependencies", target)
     assert "report.html" in work.call("venv/bin/otel-rollout", "demo", "--steps", 2).stdout
+    viewer = Viewer(work.start("venv/bin/otel-rollout", "view", "--port", 0, "--no-open"))
+    assert viewer.rows(viewer.ask("runs")[0]["run_id"], text="What is")
+    assert "Built from frontend/" in viewer.request("/app.js").text
     assert len(receiver.of_kind("rollout")) == 36
     assert (
         "MLflow is not installed"
