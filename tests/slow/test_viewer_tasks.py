@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import signal
 import socket
 import sys
@@ -17,7 +18,7 @@ from otel_rollout._viewer.tasks.reading import INDEX_FILE, index_run
 from tests.support import viewer_run
 from tests.support.simulated_run import Plan, simulate
 from tests.support.viewer import Viewer, viewing
-from tests.support.workspace import eventually
+from tests.support.workspace import ROOT, eventually
 
 
 @pytest.fixture
@@ -141,3 +142,36 @@ def test_the_browser_is_not_handed_the_token_and_no_task_outlives_the_server(wor
 
     assert tasks
     eventually(lambda: not any(map(is_running, tasks)))
+
+
+ODD_RUN = """
+    for name in ("first", "second"):
+        configure(experiment_name=name)
+        with training_step(1), rollout_trace_attr(sample_index=2**60 + 1, rollout_n=0):
+            set_reward(int(sys.argv[1]) + (name == "second"))
+        shutdown()
+"""
+
+
+def test_runs_that_are_empty_restarted_or_damaged_open(work):
+    work.record("with phase('p'): pass", OTEL_ROLLOUT_RUN_ID="empty")
+    for reward in (0, 5):
+        work.call(
+            sys.executable, work.script(ODD_RUN), reward, OTEL_ROLLOUT_DIR=work.traces, OTEL_ROLLOUT_RUN_ID="again"
+        )
+    shutil.copytree(ROOT / "tests/fixtures/format-2/stored", work.traces / "damaged")
+    (file,) = (work.traces / "damaged").glob("hosts/*/compacted/*.parquet")
+    file.write_bytes((data := file.read_bytes())[:100] + bytes(len(data) // 2) + data[100 + len(data) // 2 :])
+    with viewing(work.traces) as viewer:
+        assert (viewer.ask("runs/empty/overview")["steps"], viewer.rows("empty", text="a")) == ([], [])
+        assert "has no step 1" in viewer.ask("runs/empty/steps/1", status=404)["error"]
+
+        assert [(row["series"], row["reward"], row["sample"]) for row in viewer.rows("again")] == [
+            ("first", 5, str(2**60 + 1)),
+            ("second", 6, str(2**60 + 1)),
+        ]
+        assert [row["superseded"] for row in viewer.rows("again", superseded=1, series="first")] == [True, False]
+        assert [lane["reward"] for lane in viewer.ask("runs/again/steps/1", series="second")["rollouts"]] == [6]
+
+        assert "lost_spans" in {each["check"] for each in viewer.ask("runs/damaged/overview")["findings"]}
+        assert viewer.ask(f"runs/damaged/rollouts/{viewer.rows('damaged')[0]['trace_id']}")["spans"]
