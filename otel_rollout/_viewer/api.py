@@ -105,9 +105,11 @@ class Api:
         return overview.metric(self._run(run).snapshot().index, one(query, "name"))
 
     def step(self, query: Filters, run: str, step: str) -> Row:
-        index = self._run(run).snapshot().index
+        index = (snapshot := (watched := self._run(run)).snapshot()).index
         series = one(query, "series") if "series" in query else next(iter(index.about["choices"]["series"]), "")
-        return related.step_timeline(index, series, None if step == "none" else _whole_number(step, "A step"))
+        found = related.step_timeline(index, series, None if step == "none" else _whole_number(step, "A step"))
+        # A run that hangs writes nothing, so what was open then is open still.
+        return found | {"as_of_s": time.time()} if watched.is_current(snapshot) else found
 
     def _by_sql(self, snapshot: Snapshot, query: Filters) -> list[Path] | None:
         if not (condition := one(query, "where").strip()):

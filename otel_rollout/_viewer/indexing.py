@@ -30,6 +30,11 @@ def _tables(has_texts: bool) -> dict[str, str]:
         flags, keys = (
             f"SELECT '' AS trace_id, NULL::{column}" for column in ("VARCHAR[] AS flags", "VARCHAR AS known_key")
         )
+    # An open rollout's prompt is in a payload, which the views lack while its segment is being written.
+    prompts = f"""
+        SELECT trace_id, if(length(asked) > 200, left(asked, 199) || '…', nullif(asked, '')) AS asked
+        FROM {"_texts" if has_texts else "(SELECT '' AS trace_id, '' AS asked)"}
+        WHERE trace_id IN (SELECT trace_id FROM viewer.unsorted WHERE prompt IS NULL)"""
     return {
         "_traces": "FROM _traces ORDER BY home",
         "places": "SELECT DISTINCT trace_id, segment FROM _stored",
@@ -40,12 +45,13 @@ def _tables(has_texts: bool) -> dict[str, str]:
                 SELECT trace_id, (row_number() OVER (ORDER BY {SERIES}, step, validate, {SET_NAME}, attempt,
                                   sample_index, group_id, rollout_n, start_ns, trace_id))::INTEGER AS row
                 FROM viewer.unsorted)
-            SELECT row, unsorted.*, {SERIES} AS series, hash({GROUP}) AS grp,
+            SELECT row, unsorted.* REPLACE (coalesce(prompt, asked) AS prompt), {SERIES} AS series,
+                   hash({GROUP}) AS grp,
                    hash(coalesce(known_key, nullif(concat_ws(' ', sample_index, prompt), ''), trace_id)) AS prompt_key,
                    coalesce(flags, []) AS flags, coalesce(tools, []) AS tools, home
             FROM viewer.unsorted JOIN numbered USING (trace_id) LEFT JOIN ({flags}) USING (trace_id)
             LEFT JOIN ({keys}) USING (trace_id) LEFT JOIN (SELECT trace_id, tools, home FROM _traces) USING (trace_id)
-            ORDER BY row""",
+            LEFT JOIN ({prompts}) USING (trace_id) ORDER BY row""",
         "fields": """
             SELECT row, entry.key AS name, entry.value AS value FROM (
                 SELECT row, unnest(map_entries(fields::JSON::MAP(VARCHAR, VARCHAR))) AS entry FROM viewer.rollouts)""",

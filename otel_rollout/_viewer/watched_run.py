@@ -122,6 +122,12 @@ class WatchedRun:
                 raise RunError("The run was closed meanwhile. Reload the page.")
             return self._pinned.get(version, self._latest)
 
+    def is_current(self, snapshot: Snapshot) -> bool:
+        """Whether nothing has been written since it was made."""
+        last = self._indexing
+        is_last = last is not None and last.folder == snapshot.index.path.parent
+        return is_last and self._indexed_state == self._state()
+
     def pin(self, snapshot: Snapshot) -> None:
         with self._lock:
             self._pinned.pop(snapshot.version, None)

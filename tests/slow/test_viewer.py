@@ -370,6 +370,7 @@ def test_a_live_run_is_followed_until_it_is_killed(browser, work):
         browser.press("2")
         browser.until(lambda: "#0" in "".join(browser.texts("tr[data-trace]")[:1]))
         listed(browser, 4)
+        browser.sees("#3Question of step 1running")
         rows = browser.texts("tbody tr")
         print(2, file=training.stdin, flush=True)
         browser.find("button", "Show 1 newer rollout")

@@ -23,7 +23,7 @@ function Call({ call: { name, arguments: given, asked, ran }, find, answers = []
   return (
     <div className={`call ${ran?.error ? "failed" : ""} ${parts ? "parts" : ""}`}>
       <div className="call-head">
-        <span className="dim">{asked ? "Tool call" : "Tool ran"}</span>
+        <span className="dim">{asked ? "Tool call" : "Tool"}</span>
         <strong className="mono">{plain(name)}</strong>
         {ran && <Outcome outcome={ran.outcome} />}
         <span className="grow" />

@@ -96,7 +96,7 @@ function Columns({ rollouts, runs, name, action, find }: ColumnsProps) {
               <div className="dim">
                 {plain(
                   Object.entries({ ...rollout.reward_parts, ...rollout.annotations })
-                    .map(([part, value]) => `${part} ${number(value)}`)
+                    .map(([part, value]) => `${part}\u00a0${number(value)}`)
                     .join(" · "),
                 )}
               </div>

@@ -2,7 +2,7 @@
 import { Button } from "@mantine/core";
 import { useMemo } from "react";
 import { Link, useNavigate, useParams } from "react-router";
-import { runPath, useAnswer, useRunId } from "../api/hooks";
+import { POLL_MS, runPath, useAnswer, useRunId } from "../api/hooks";
 import { report } from "../api/report";
 import type { Lane, Overview, Timeline } from "../api/types";
 import { Outcome, Validation } from "../components/Badges";
@@ -250,6 +250,7 @@ export function Step() {
   const answer = useAnswer<Timeline>(
     `${runPath(run)}/steps/${encodeURIComponent(typed)}`,
     series === undefined ? {} : { series },
+    (data) => (data?.rollouts.some((lane) => lane.outcome === "open") ? 5 * POLL_MS : false),
   );
   const figures = useAnswer<Overview>(`${runPath(run)}/overview`).data?.steps;
   const others = (report?.timelines ?? figures ?? [])
