@@ -6,12 +6,15 @@ import random
 import statistics
 import threading
 import time
+import zlib
 from pathlib import Path
 
 from benchmarks.harness import report, resident_mb, scratch
 from otel_rollout import configure, shutdown
 from otel_rollout._journal import sql
 from otel_rollout._journal.layout import find_run
+from otel_rollout._viewer.snapshot import WANTED_S
+from otel_rollout.analysis._database import Database
 from tests.slow.browsers import NAMES, browsing
 from tests.support import simulated_text
 from tests.support.viewer import viewing
@@ -39,6 +42,10 @@ def _record(folder):
     return host.segments()
 
 
+def _new_ids(copy, *names):
+    return [f"left(md5({name} || {copy}), length({name})) AS {name}" for name in names]
+
+
 def large_run(folder):
     """Copies of those two steps, with ids and steps of their own."""
     (segment,) = _record(folder)
@@ -46,9 +53,7 @@ def large_run(folder):
         connection.execute(f"CREATE TABLE model AS FROM read_parquet({sql.file_list([segment.path])})")
         for copy in range(1, -(-ROLLOUTS // (_STEPS * _PER_STEP))):
             name, step = f"{segment.writer}-{copy + 100:06d}", f"step + {_STEPS * copy}"
-            changes = [
-                f"left(md5({it} || {copy}), length({it})) AS {it}" for it in ("trace_id", "span_id", "parent_id")
-            ]
+            changes = _new_ids(copy, "trace_id", "span_id", "parent_id")
             changes += [f"{time} + {copy} * 200_000_000_000 AS {time}" for time in ("start_ns", "end_ns")]
             changes += [f"{step} AS step", f"group_id || '/{copy}' AS group_id", f"'{name}' AS segment"]
             changes += [f"""replace(attributes, '"step":' || step, '"step":' || ({step})) AS attributes"""]
@@ -89,12 +94,31 @@ def _spread(figure, actions):
     report(f"viewer: {figure}", f"median {statistics.median(times):.2f} s, slowest {max(times):.2f} s of {len(times)}")
 
 
+def _first_hits(viewer, text):
+    def has_hits():
+        return viewer.request("/api/runs/large/rollouts", text=text).json()["rows"]
+
+    return _timed(lambda: eventually(has_hits, 3600))[1]
+
+
 def _search(viewer, figure, text):
-    _, first = _timed(
-        lambda: eventually(lambda: viewer.request("/api/runs/large/rollouts", text=text).json()["rows"], 3600)
-    )
+    first = _first_hits(viewer, text)
     page, rest = _timed(lambda: viewer.ask("runs/large/rollouts", text=text))
     report(f"viewer: {figure}", f"first hits in {first:.1f} s, all {page['total']:,} in {first + rest:.0f} s")
+
+
+def fill_message_cache(folder):
+    """As a whole search leaves it, but from copies, since the segments are copies too."""
+    with Database(run_dir := find_run(folder, None)) as run, sql.connect() as connection:
+        model, *copies = run.transcripts.parts()
+        (file,) = run.transcripts.message_files([model])
+        connection.execute(f"CREATE TABLE model AS FROM read_parquet({sql.file_list([file])})")
+        for part in copies:
+            changes = ", ".join(_new_ids(int(part.segment[-6:]) - 100, "trace_id", "span_id"))
+            connection.execute(f"""
+                COPY (SELECT * REPLACE ({changes}) FROM model) TO {sql.literal(made := folder / "part")}
+                (FORMAT parquet, COMPRESSION zstd, COMPRESSION_LEVEL 1)""")
+            made.rename(run_dir.cache / "messages" / f"{part.name}.{zlib.crc32(made.read_bytes()):08x}.parquet")
 
 
 def measure(folder):
@@ -110,7 +134,9 @@ def measure(folder):
         )
         _, seconds = _timed(lambda: eventually(lambda: not asking("overview")()["findings_note"], 3600, 2))
         report("viewer: the findings and flags after that", f"{seconds:.0f} s, {memory.take_peak()}")
-        _search(viewer, "the run's first search, for a phrase in 1 of 1,024", _RARE)
+        report("viewer: the run's first search", f"first hits in {_first_hits(viewer, _RARE):.1f} s")
+        time.sleep(WANTED_S + 2)  # by when the server has given that search up
+        fill_message_cache(folder)
         _spread("the overview", [asking("overview")] * 5)
         _spread("the overview split by a field", [asking("split", by="data_source")])
         lists = [{}, {"page": 5000}, {"sort": "reward"}, {"sort": "-duration"}, {"reward_max": 0.1, "tool": "weather"}]
@@ -121,7 +147,7 @@ def measure(folder):
         _spread("a group", [asking(f"rollouts/{each}/group") for each in ids[:5]])
         _spread("a step of 1,024", [asking(f"steps/{step}") for step in (1, 2, 3)])
         _spread("a filter in SQL", [asking("rollouts", where=f"reward < 0.{n} AND turns = 2") for n in (1, 2, 3)])
-        _search(viewer, "a later search, for that phrase", _RARE.upper())
+        _search(viewer, "a later search, for a phrase in 1 of 1,024", _RARE.upper())
         _search(viewer, "a later search, for a word in all", "degrees")
         _spread("a search that finds nothing", [asking("rollouts", text="no such words")])
         report("viewer: peak memory in these requests", memory.take_peak())

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from otel_rollout._journal import sql
 from otel_rollout._journal.layout import RunError
 
-_WATCH_S = 0.05
+_WATCH_S, _IDLE_WATCH_S = 0.05, 1
 
 
 class Limits(NamedTuple):
@@ -81,6 +81,9 @@ class Job:
         self.progress: tuple[int, int] | None = None
         self.files: list[Path] = []
         self.began = self.ended = time.monotonic()
+        # If it is set, the job is given up at that time, unless someone moves the time on.
+        self.wanted_until: float | None = None
+        self.is_given_up = False
         self._when_done = when_done
         # Not forked, since DuckDB's threads would not survive that.
         context = multiprocessing.get_context("spawn")
@@ -109,7 +112,9 @@ class Job:
     def _follow(self) -> None:
         limits, since = None, 0.0
         while self.error is None:
-            if self._pipe.poll(_WATCH_S if limits else None):
+            if self.wanted_until is not None and time.monotonic() > self.wanted_until:
+                self.is_given_up, self.error = True, "Nobody was waiting for this, so it was stopped. Ask again."
+            elif self._pipe.poll(_WATCH_S if limits else _IDLE_WATCH_S):
                 kind, value = self._pipe.recv()
                 if kind == "result":
                     self.result = value

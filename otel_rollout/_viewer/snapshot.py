@@ -2,6 +2,7 @@
 
 import shutil
 import threading
+import time
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
@@ -15,6 +16,8 @@ from otel_rollout._viewer.jobs import Job
 _MOST_ANSWERS, _MOST_JOBS, _MOST_RUNNING = 16, 12, 2
 # A request waits so long for a job, and then tells the page to ask again.
 PATIENCE_S = 1.0
+# A job that no page has asked about for so long is stopped.
+WANTED_S = 30
 
 
 class Pending(Exception):
@@ -50,12 +53,15 @@ class Jobs:
 
     def get(self, key: Hashable, start: Callable[[], Job]) -> Job:
         with self._lock:
+            if key in self._jobs and self._jobs[key].is_given_up:
+                discard(self._jobs.pop(key))
             if key not in self._jobs:
                 running = [each for each, job in self._jobs.items() if not job.done.is_set()]
                 for old in {*running[: -_MOST_RUNNING + 1], *list(self._jobs)[: -_MOST_JOBS + 1]}:
                     discard(self._jobs.pop(old))
                 self._jobs[key] = start()
             self._jobs.move_to_end(key)
+            self._jobs[key].wanted_until = time.monotonic() + WANTED_S
             return self._jobs[key]
 
     def forget(self, key: Hashable) -> None:

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from otel_rollout._journal.layout import find_run
-from otel_rollout._viewer import indexing
+from otel_rollout._viewer import indexing, snapshot
 from otel_rollout._viewer.jobs import Job, Limits
 from otel_rollout._viewer.tasks import sql_filter
 from otel_rollout._viewer.tasks.reading import INDEX_FILE, index_run
@@ -175,3 +175,16 @@ def test_runs_that_are_empty_restarted_or_damaged_open(work):
 
         assert "lost_spans" in {each["check"] for each in viewer.ask("runs/damaged/overview")["findings"]}
         assert viewer.ask(f"runs/damaged/rollouts/{viewer.rows('damaged')[0]['trace_id']}")["spans"]
+
+
+def forever(task):
+    signal.pause()
+
+
+def test_work_that_no_page_waits_for_is_stopped(work, monkeypatch):
+    jobs = snapshot.Jobs()
+    monkeypatch.setattr(snapshot, "WANTED_S", 0)
+    first = jobs.get("a search", lambda: Job(work.path, forever))
+    assert (first.done.wait(300), first.is_given_up) == (True, True)
+    assert jobs.get("a search", lambda: Job(work.path, forever)) is not first
+    jobs.close()

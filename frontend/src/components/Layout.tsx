@@ -45,3 +45,12 @@ export function followRow(event: MouseEvent<HTMLElement>) {
     event.currentTarget.querySelector("a[data-row]")?.dispatchEvent(new window.MouseEvent("click", event.nativeEvent));
   }
 }
+
+/** A table's headings over columns of numbers. */
+export function FigureHeads({ names }: { names: string[] }) {
+  return names.map((name) => (
+    <th key={name} className="figure">
+      {name}
+    </th>
+  ));
+}

@@ -5,7 +5,7 @@ import { runPath, useAnswer } from "../api/hooks";
 import { PAGE_SIZE } from "../api/reportList";
 import type { Choices, Comparison, Differences } from "../api/types";
 import { Choice, Typed } from "../components/Choice";
-import { Card, followRow, Heading, Stats } from "../components/Layout";
+import { Card, FigureHeads, followRow, Heading, Stats } from "../components/Layout";
 import { Empty, Show } from "../components/States";
 import { count, counted, most, NONE, number, plain, signed } from "../format";
 import { ROW_KEYS, useKeys } from "../keys";
@@ -33,11 +33,7 @@ function Splits({ found }: { found: Comparison }) {
         <thead>
           <tr>
             <th>Value</th>
-            {["Prompts", "A", "B", "B − A", "95% interval"].map((name) => (
-              <th key={name} className="figure">
-                {name}
-              </th>
-            ))}
+            <FigureHeads names={["Prompts", "A", "B", "B − A", "95% interval"]} />
           </tr>
         </thead>
         <tbody>

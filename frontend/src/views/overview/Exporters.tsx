@@ -2,7 +2,7 @@
 import { Badge, Table } from "@mantine/core";
 import { useStatus } from "../../api/hooks";
 import type { Status } from "../../api/types";
-import { Card } from "../../components/Layout";
+import { Card, FigureHeads } from "../../components/Layout";
 import { Sentence, Show } from "../../components/States";
 import { count, counted, plain } from "../../format";
 
@@ -28,11 +28,7 @@ function Delivery({ status: { exporters, hosts } }: { status: Status }) {
             <th>Exporter</th>
             <th>Host</th>
             <th>Health</th>
-            {["Sent", "Waiting", "Rejected", "Dropped"].map((name) => (
-              <th key={name} className="figure">
-                {name}
-              </th>
-            ))}
+            <FigureHeads names={["Sent", "Waiting", "Rejected", "Dropped"]} />
           </tr>
         </thead>
         <tbody>

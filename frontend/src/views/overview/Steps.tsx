@@ -5,7 +5,7 @@ import { Link } from "react-router";
 import type { StepFigures } from "../../api/types";
 import { Validation } from "../../components/Badges";
 import { Chart, type Line } from "../../components/Chart";
-import { Card, followRow } from "../../components/Layout";
+import { Card, FigureHeads, followRow } from "../../components/Layout";
 import { count, NONE, number, own, plain, seconds, stepName } from "../../format";
 import { to, useQueryValues } from "../../links";
 import { colour, GREY } from "../../theme";
@@ -93,11 +93,9 @@ export function Steps({ run, steps, series }: { run: string; steps: StepFigures[
         <thead>
           <tr>
             <th>Step</th>
-            {["Rollouts", "Mean reward", "Std", "With failures", "Flat groups", "Tokens out", "Time"].map((name) => (
-              <th key={name} className="figure">
-                {name}
-              </th>
-            ))}
+            <FigureHeads
+              names={["Rollouts", "Mean reward", "Std", "With failures", "Flat groups", "Tokens out", "Time"]}
+            />
           </tr>
         </thead>
         <tbody>
