@@ -15,6 +15,7 @@ from otel_rollout._journal.layout import Segment
 
 DatabaseError = duckdb.Error
 UnknownName = duckdb.CatalogException
+OutOfMemory = duckdb.OutOfMemoryException
 # Faults of a query or of this process, which say nothing about a file.
 _NOT_DAMAGE = (
     duckdb.ParserException,

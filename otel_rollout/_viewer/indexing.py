@@ -23,35 +23,47 @@ def series_of(row: Row) -> str:
     return " / ".join(each for each in (row["experiment_name"], row["trial"]) if each is not None)
 
 
-def _tables(has_texts: bool) -> dict[str, str]:
+def _added(has_texts: bool) -> dict[str, str]:
+    """Narrow tables in the order of `viewer.plain`. One query that joined them all would need the memory for all."""
+
+    def beside(columns: str, source: str) -> str:
+        return f"SELECT {columns} FROM viewer.plain LEFT JOIN ({source}) given USING (trace_id) ORDER BY plain.rowid"
+
+    def of_texts(query: str, column: str) -> str:
+        return query if has_texts else f"SELECT '' AS trace_id, NULL::{column}"
+
+    order = f"{SERIES}, step, validate, {SET_NAME}, attempt, sample_index, group_id, rollout_n, start_ns, rowid"
     flags = "SELECT trace_id, list_sort(list(name)) AS flags FROM flags GROUP BY ALL"
-    keys = "SELECT trace_id, prompt_key AS known_key FROM _facts"
-    if not has_texts:
-        flags, keys = (
-            f"SELECT '' AS trace_id, NULL::{column}" for column in ("VARCHAR[] AS flags", "VARCHAR AS known_key")
-        )
     # An open rollout's prompt is in a payload, which the views lack while its segment is being written.
-    prompts = f"""
+    asked = """
         SELECT trace_id, if(length(asked) > 200, left(asked, 199) || '…', nullif(asked, '')) AS asked
-        FROM {"_texts" if has_texts else "(SELECT '' AS trace_id, '' AS asked)"}
-        WHERE trace_id IN (SELECT trace_id FROM viewer.unsorted WHERE prompt IS NULL)"""
+        FROM _texts WHERE trace_id IN (SELECT trace_id FROM viewer.unfinished)"""
     return {
-        "_traces": "FROM _traces ORDER BY home",
+        "added_row": f"SELECT (row_number() OVER (ORDER BY {order}))::INTEGER AS row FROM viewer.plain ORDER BY rowid",
+        "added_flags": beside("coalesce(flags, []) AS flags", of_texts(flags, "VARCHAR[] AS flags")),
+        "added_key": beside(
+            "key",
+            of_texts(
+                "SELECT trace_id, hash(prompt_key) AS key FROM _facts WHERE prompt_key IS NOT NULL", "UBIGINT AS key"
+            ),
+        ),
+        "added_asked": beside("asked", of_texts(asked, "VARCHAR AS asked")),
+        "added_places": beside("coalesce(tools, []) AS tools, home", "SELECT trace_id, tools, home FROM _traces"),
+    }
+
+
+def _tables(added: dict[str, str]) -> dict[str, str]:
+    return {
+        "_traces": "FROM _traces",
         "places": "SELECT DISTINCT trace_id, segment FROM _stored",
-        # Apart from the next, since one query that joined and sorted them would need the memory for both.
-        "unsorted": "SELECT * EXCLUDE (ref) FROM rollouts",
+        "plain": "SELECT * EXCLUDE (ref) FROM rollouts",
+        "unfinished": "SELECT trace_id FROM viewer.plain WHERE prompt IS NULL AND outcome <> 'ok'",
+        **added,
         "rollouts": f"""
-            WITH numbered AS (
-                SELECT trace_id, (row_number() OVER (ORDER BY {SERIES}, step, validate, {SET_NAME}, attempt,
-                                  sample_index, group_id, rollout_n, start_ns, trace_id))::INTEGER AS row
-                FROM viewer.unsorted)
-            SELECT row, unsorted.* REPLACE (coalesce(prompt, asked) AS prompt), {SERIES} AS series,
+            SELECT * EXCLUDE (key, asked) REPLACE (coalesce(prompt, asked) AS prompt), {SERIES} AS series,
                    hash({GROUP}) AS grp,
-                   hash(coalesce(known_key, nullif(concat_ws(' ', sample_index, prompt), ''), trace_id)) AS prompt_key,
-                   coalesce(flags, []) AS flags, coalesce(tools, []) AS tools, home
-            FROM viewer.unsorted JOIN numbered USING (trace_id) LEFT JOIN ({flags}) USING (trace_id)
-            LEFT JOIN ({keys}) USING (trace_id) LEFT JOIN (SELECT trace_id, tools, home FROM _traces) USING (trace_id)
-            LEFT JOIN ({prompts}) USING (trace_id) ORDER BY row""",
+                   coalesce(key, hash(coalesce(nullif(concat_ws(' ', sample_index, prompt), ''), trace_id))) AS prompt_key
+            FROM viewer.plain {" ".join(f"POSITIONAL JOIN viewer.{name}" for name in added)}""",
         "fields": """
             SELECT row, entry.key AS name, entry.value AS value FROM (
                 SELECT row, unnest(map_entries(fields::JSON::MAP(VARCHAR, VARCHAR))) AS entry FROM viewer.rollouts)""",
@@ -105,7 +117,7 @@ def _write(run: Database, path: Path) -> Row:
         make_facts(run)
     # Each time, because meeting a damaged file begins a new connection.
     attach = f"ATTACH IF NOT EXISTS {literal(path)} AS viewer"
-    for name, query in _tables(has_texts).items():
+    for name, query in _tables(_added(has_texts)).items():
         run.query(f"{attach}; CREATE OR REPLACE TABLE viewer.{name} AS {query}")
     choices = _choices(run)
     (counts,) = run.query("SELECT count(*) FILTER (NOT superseded) AS rollouts, count(*) AS rows FROM viewer.rollouts")
@@ -113,7 +125,7 @@ def _write(run: Database, path: Path) -> Row:
     # The latest first, as the list has them, for a search to go through.
     latest = dict(run.tuples("SELECT home, max(row) FROM viewer.rollouts GROUP BY home"))
     parts = sorted(run.transcripts.parts(), key=lambda part: -latest.get(part.segment, 0))
-    run.query("DROP TABLE viewer.unsorted; DETACH viewer")
+    run.query("DROP TABLE viewer.plain; DETACH viewer")
     return {"summary": summary, "choices": choices, "has_flags": has_texts, "sizes": sizes, "parts": parts, **counts}
 
 

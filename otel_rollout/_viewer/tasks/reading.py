@@ -1,12 +1,14 @@
 """The tasks that open a whole run, as the commands do."""
 
+import contextlib
 import json
 import time
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from otel_rollout._journal.layout import RunDir, RunError
-from otel_rollout._journal.sql import file_list
+from otel_rollout._journal.sql import OutOfMemory, file_list
 from otel_rollout._viewer.index import connect
 from otel_rollout._viewer.indexing import write_index
 from otel_rollout._viewer.jobs import Task
@@ -16,8 +18,11 @@ from otel_rollout.analysis._finding import counted
 from otel_rollout.analysis._findings.collect import learning_findings
 from otel_rollout.analysis._queries.comparison import compare_runs
 
+Result = TypeVar("Result")
+
 INDEX_FILE, DATASET_FILE = "index.duckdb", "dataset.jsonl"
-_MEGABYTES = 600
+# DuckDB spills what it can to disk. The first is enough for a million rollouts, and the others are tried if it is not.
+_MEGABYTES = (700, 2000, 6000)
 _MOST_PROMPTS = 2000
 
 
@@ -30,22 +35,39 @@ def open_database(
     return run
 
 
+def _in_little_memory(task: Task, work: Callable[[Any], Result]) -> Result:
+    for megabytes in _MEGABYTES[:-1]:
+        with contextlib.suppress(OutOfMemory), connect(task.folder, megabytes) as connection:
+            return work(connection)
+    with connect(task.folder, _MEGABYTES[-1]) as connection:
+        return work(connection)
+
+
 def index_run(task: Task, path: Path) -> Row:
-    opened_ns = time.time_ns()
-    with open_database(task, connect(task.folder, _MEGABYTES), path) as run:
-        return write_index(run, task.folder / INDEX_FILE, opened_ns)
+    def index(connection: Any) -> Row:
+        opened_ns = time.time_ns()
+        with open_database(task, connection, path) as run:
+            return write_index(run, task.folder / INDEX_FILE, opened_ns)
+
+    return _in_little_memory(task, index)
 
 
 def read_transcripts(task: Task, path: Path) -> None:
     """Fills the run's cache, from which the next index takes the findings and flags of a large run."""
-    with open_database(task, connect(task.folder, _MEGABYTES), path) as run:
-        learning_findings(run)
+
+    def read(connection: Any) -> None:
+        with open_database(task, connection, path) as run:
+            learning_findings(run)
+
+    _in_little_memory(task, read)
 
 
 def compare(task: Task, first: Path, second: Path, options: dict[str, Any]) -> Row:
-    connection = connect(task.folder, _MEGABYTES)
-    with open_database(task, connection, first, "a") as a, open_database(task, connection, second, "b") as b:
-        found = compare_runs(a, b, **options, moved=_MOST_PROMPTS)
+    def pair_up(connection: Any) -> Row:
+        with open_database(task, connection, first, "a") as a, open_database(task, connection, second, "b") as b:
+            return compare_runs(a, b, **options, moved=_MOST_PROMPTS)
+
+    found = _in_little_memory(task, pair_up)
     for pair in found["moved_most"]:
         pair["sample_index"] = None if pair["sample_index"] is None else str(pair["sample_index"])
     for split in found["splits"]:
@@ -56,7 +78,7 @@ def compare(task: Task, first: Path, second: Path, options: dict[str, Any]) -> R
 def write_dataset(task: Task, path: Path, chosen: Path, form: str, also: list[str]) -> Row:
     """`chosen` has the trace ids. `also` names `validate` or `superseded` if the user asked for such rollouts."""
     where = " AND ".join(["trace_id IN (FROM main._chosen)", *(f"{name} IS NOT NULL" for name in also)])
-    connection, written = connect(task.folder, _MEGABYTES), 0
+    connection, written = connect(task.folder, _MEGABYTES[1]), 0
     connection.execute(f"CREATE TABLE _chosen AS FROM read_parquet({file_list([chosen])})")
     with open_database(task, connection, path) as run, (task.folder / DATASET_FILE).open("w", encoding="utf-8") as file:
         dataset = Dataset(run, where)
