@@ -62,7 +62,8 @@ def _tables(added: dict[str, str]) -> dict[str, str]:
         "rollouts": f"""
             SELECT * EXCLUDE (key, asked) REPLACE (coalesce(prompt, asked) AS prompt), {SERIES} AS series,
                    hash({GROUP}) AS grp,
-                   coalesce(key, hash(coalesce(nullif(concat_ws(' ', sample_index, prompt), ''), trace_id))) AS prompt_key
+                   coalesce(key, hash(coalesce(nullif(concat_ws(' ', sample_index, prompt), ''), trace_id)))
+                       AS prompt_key
             FROM viewer.plain {" ".join(f"POSITIONAL JOIN viewer.{name}" for name in added)}""",
         "fields": """
             SELECT row, entry.key AS name, entry.value AS value FROM (
