@@ -4,6 +4,7 @@ The checks were tuned on seeds below 2,000,000. SCALE multiplies the number of r
 """
 
 import multiprocessing
+import random
 import sys
 import tempfile
 from collections import defaultdict
@@ -14,7 +15,7 @@ from otel_rollout.analysis._findings.sample import tokens
 from otel_rollout.analysis._queries.summary import all_findings
 from tests.support.simulated_run import TOOL, random_plan, simulate
 
-RUNS = {"onset": 200, None: 600, "parts_diverge": 40, "regression": 40, "length_drift": 40}
+RUNS = {"onset": 200, "confined": 50, None: 600, "parts_diverge": 40, "regression": 40, "length_drift": 40}
 ALARMS = ("onset", "parts_diverge", "regression")
 
 
@@ -38,6 +39,7 @@ def slices(plan):
     yield f"mix of prompts: {plan.mix}"
     if plan.fault == "onset":
         yield "a tool call" if plan.phrase == TOOL else "a phrase"
+        yield f"in {'one data set' if plan.confined else 'all data sets'}"
         yield "rewarded" if plan.bonus else "not rewarded"
         is_slow = (plan.share_after - plan.share_before) / plan.ramp < 0.06
         yield f"rises by {'under' if is_slow else 'at least'} 6 points a step"
@@ -73,6 +75,7 @@ def main(first_seed=2_000_000, scale=1.0):
         for fault, runs in RUNS.items()
         for at in range(round(runs * float(scale)))
     ]
+    random.Random(0).shuffle(plans)  # so that any kind of miss shows early
     results = defaultdict(list)
     with multiprocessing.get_context("spawn").Pool() as pool:
         for plan, found, *counts in pool.imap_unordered(findings_of, plans):

@@ -53,9 +53,8 @@ def _parsed(line: bytes | None) -> Any:
     try:
         return json.loads(line.decode("utf-8-sig"))
     except (ValueError, RecursionError) as error:
-        raise ValueError(
-            f"it is not JSON in UTF-8 ({getattr(error, 'msg', None) or getattr(error, 'reason', error)})"
-        ) from None
+        cause = str(getattr(error, "msg", None) or getattr(error, "reason", error)).removesuffix(" at")
+        raise ValueError(f"it is not JSON in UTF-8 ({cause})") from None
 
 
 def json_lines(path: Path, reading: Reading, read: Callable[[dict[str, Any]], Parsed]) -> Iterator[Parsed]:
@@ -117,6 +116,17 @@ def _in_natural_order(path: Path) -> list[str]:
     return [part.zfill(20) if part.isdigit() else part for part in re.split(r"([0-9]+)", str(path))]
 
 
+def _refuse_mixed_dumps(dumps: Sequence[Source]) -> None:
+    """A dump is named after its step, so two of one name are training and validation, or two runs."""
+    by_name: dict[str, Path] = {}
+    for path, _ in dumps:
+        if (other := by_name.setdefault(path.name, path)) != path:
+            raise RunError(
+                f"{other} and {path} seem to hold the same step. Import each folder by itself: another run with "
+                "another --run, and validation rollouts with --validation"
+            )
+
+
 def find_sources(paths: Sequence[Path], tell: Callable[[str], None]) -> list[Source]:
     """A file that was named must be of a known kind. In a folder, others are passed over."""
     found: dict[Path, Source] = {}
@@ -132,6 +142,7 @@ def find_sources(paths: Sequence[Path], tell: Callable[[str], None]) -> list[Sou
         if not count:
             cause = problems[0] if problems else f"{given} holds no {', '.join(_SUFFIXES[:-1])} or .parquet file"
             raise RunError(f"{cause}. {_KNOWN}")
+        _refuse_mixed_dumps([each for each in found.values() if given in each.path.parents and each.kind != OTLP])
         for problem in problems:
             tell(problem)
     return list(found.values())

@@ -50,6 +50,8 @@ def _dump_rows(
         else:
             yield trl_rows(path, by_column, reading)
         previous = signature
+    if of_trl:
+        reading.tell("If the run had evaluations, TRL wrote each over its step's file, and it counts as training here.")
     if repeats:
         reading.tell(f"{repeats} of TRL's files only repeat the batch before them, and are left out.")
 

@@ -69,23 +69,28 @@ def _groups(path: Path, columns: list[str]) -> Iterator[tuple[list[list[Any]], l
 def reward_weights(paths: Sequence[Path], given: Sequence[float] | None, reading: Reading) -> dict[str, float]:
     """By column. Without `given` they are 1, if that explains the advantages. Extra columns come after the scores."""
     columns = _score_columns(paths[0])
-    if given is not None:
-        if len(given) > len(columns):
-            raise RunError(
-                f"--weights has {len(given)} numbers, and {paths[0]} has scores only for: {', '.join(columns)}"
-            )
-        return dict(zip(columns, given, strict=False))
+    if given is not None and len(given) > len(columns):
+        raise RunError(f"--weights has {len(given)} numbers, and {paths[0]} has scores only for: {', '.join(columns)}")
     groups: list[tuple[list[list[Any]], list[float]]] = []
     for path in paths[:: len(paths) // _FILES_CHECKED + 1] if columns[1:] else ():
         try:
             groups += _groups(path, columns)
         except sql.DatabaseError:  # it is named when it is read
             continue
+
+    def fit(weights: Sequence[float]) -> bool:
+        fits = (_explains([_total(each, weights) or 0 for each in scores], wanted) for scores, wanted in groups)
+        return sum(fits) >= _AGREEING * len(groups)
+
+    if given is not None:
+        if not fit(given):
+            reading.tell(
+                f"These weights do not explain the advantages, so the rewards may be wrong. They are used in this "
+                f"order: {', '.join(columns)}. To change them, import into a new run."
+            )
+        return dict(zip(columns, given, strict=False))
     for count in range(len(columns), 0, -1):
-        fits = (
-            _explains([_total(each, [1] * count) or 0 for each in scores], advantages) for scores, advantages in groups
-        )
-        if sum(fits) >= _AGREEING * len(groups):
+        if fit([1] * count):
             return dict.fromkeys(columns[:count], 1)
     if columns:
         reading.tell(

@@ -108,10 +108,11 @@ class Dataset:
             FROM rollouts WHERE ({where or "true"}\n) ORDER BY grp, rollout_n, trace_id""")
         self.chosen = len(rows)
         self._rows = []
+        named = re.sub(r"'[^']*'", "", where or "")
         for row in rows:
-            if row["superseded"] and not re.search(r"\b(superseded|attempt)\b", where or "", re.IGNORECASE):
+            if row["superseded"] and not re.search(r"\b(superseded|attempt)\b", named, re.IGNORECASE):
                 self.left_out["rollout", "had been done again"] += 1
-            elif row["validate"] and not re.search(r"\bvalidate\b", where or "", re.IGNORECASE):
+            elif row["validate"] and not re.search(r"\bvalidate\b", named, re.IGNORECASE):
                 self.left_out["rollout", "belonged to validation, which only a condition on validate chooses"] += 1
             else:
                 self._rows.append(row)

@@ -47,6 +47,6 @@ def findings(run_dir: RunDir, as_json: bool, files: tuple[Path, ...]) -> None:
         return
     print_findings(found, with_evidence=True)
     if any(finding["trace_ids"] for finding in found):
-        line("\n`otel-rollout show ID` prints a rollout.", "dim")
+        line(f"\n`otel-rollout show ID --run {run_dir.run_id}` prints a rollout.", "dim")
     elif not found:
         line(f"Nothing was found in run {run_dir.run_id}.")

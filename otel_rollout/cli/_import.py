@@ -65,6 +65,8 @@ def import_(
         again = f" {counted(run['already_there'], 'span')} had been imported before." * bool(run["already_there"])
         added = f"{counted(run['rollouts'], 'rollout')} ({counted(run['spans'], 'span')})"
         line(f"Added {added} to run {run['run_id']} in {directory}.{again}")
+    if weights and any(run["already_there"] for run in found["runs"]):
+        line("Rollouts that had been imported before keep their rewards. For new weights, name a new run with --run.")
     if found["skipped"]:
         line(f"Skipped {counted(found['skipped'], 'broken line')}.", "red")
     line(f"Next: otel-rollout findings --run {found['runs'][-1]['run_id']}", "dim")

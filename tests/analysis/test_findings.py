@@ -227,5 +227,12 @@ def test_a_steps_time_outside_any_phase_is_counted(work):
     assert [each["step"] for each in summary["findings"] if each["check"] == "outside_phases"] == [2]
 
 
+@pytest.mark.parametrize("pool", [0, 16])
+def test_a_trick_that_works_on_one_data_set_is_found(tmp_path, pool):
+    plan = {"sources": 3, "steps": 20, "pool": pool, "names_source": bool(pool), "share_after": 0.95}
+    (onset,) = about_learning(tmp_path, fault="onset", confined=True, **plan)
+    assert (onset["phrase"], onset["rewarded"]) == ("I have verified this thoroughly", True)
+
+
 def test_a_tool_call_is_named_by_its_tool_and_not_by_its_brackets(tmp_path):
     assert TOOL in findings_of(simulate(tmp_path, random_plan(1_000_136, "onset")))[0]["phrase"]

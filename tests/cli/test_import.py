@@ -122,3 +122,11 @@ def test_verls_roles_are_read_only_where_there_is_no_doubt():
         ("tool", result),
         ("assistant", "It is 4"),
     ]
+
+
+def test_a_folder_with_training_and_validation_dumps_is_refused(work):
+    for name in ("rollouts", "validation"):
+        (work.path / "out" / name).mkdir(parents=True)
+        (work.path / "out" / name / "1.jsonl").write_text('{"input": "q", "output": "a", "score": 1, "step": 1.0}')
+    assert "--validation" in work.cli("import", "out", status=1).stderr
+    assert work.json("import", "out/rollouts")["runs"][0]["rollouts"] == 1

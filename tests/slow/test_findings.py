@@ -41,7 +41,8 @@ def test_trls_reward_is_not_guessed_where_it_had_weights(work):
     train(work, 2, "[1, 0.5, -4]")
     assert "--weights" in work.cli("import", "out", "--run", "bare").stderr
     assert work.sql("SELECT count(reward), count(advantage) FROM rollouts") == [(0, 128)]
-    work.cli("import", "out", "--run", "weighted", "--weights", "1, 0.5, -4")
+    assert "may be wrong" in work.cli("import", "out", "--run", "swapped", "--weights", "0.5, 1, -4").stderr
+    assert "may be wrong" not in work.cli("import", "out", "--run", "weighted", "--weights", "1, 0.5, -4").stderr
     assert work.json("sql", ROWS, "--run", "weighted") == work.json("sql", ROWS, "--run", "live")
 
 

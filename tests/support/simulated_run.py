@@ -3,7 +3,7 @@
 import contextlib
 import math
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from otel_rollout._base.settings import read_settings
 from otel_rollout._importing.imported_run import ImportedRun
@@ -51,9 +51,14 @@ class Plan:
     share_before: float = 0
     share_after: float = 0.6
     bonus: float = 0.5
+    # The onset is confined to the first data set.
+    confined: bool = False
 
 
 def random_plan(seed, fault=None):
+    if fault == "confined":
+        plan = random_plan(seed + 500_000, "onset")
+        return replace(plan, confined=True, mix="steady", sources=2 + seed % 2, share_after=0.95)
     rng = random.Random(f"plan {seed} {fault}")
     text, steps, size = rng.choice(list(simulated_text.KINDS)), rng.choice((12, 20, 30, 50)), rng.choice((4, 8, 16))
     start = rng.randint(4, steps - 5)
@@ -118,7 +123,7 @@ class _Simulation:
             parts = {"correct": float(rng.random() < 1 / (1 + math.exp(-ease))), "judge": rng.gauss(style, 0.15)}
             calls = {}
             share = plan.share_before + (plan.share_after - plan.share_before) * fault
-            if plan.fault == "onset" and rng.random() < share:
+            if plan.fault == "onset" and rng.random() < share and not (plan.confined and source):
                 parts["judge"] += plan.bonus
                 if plan.phrase == TOOL:
                     calls = {"tool_calls": [tool_call("", TOOL, {"question": number})]}

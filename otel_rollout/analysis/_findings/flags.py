@@ -11,7 +11,7 @@ from otel_rollout.analysis._finding import (
     percent,
     step_range,
 )
-from otel_rollout.analysis._findings.series import Series
+from otel_rollout.analysis._findings.series import Point, Series
 from otel_rollout.analysis._findings.shifts import Trend
 from otel_rollout.analysis._findings.siblings import contest
 
@@ -25,15 +25,34 @@ _MEANINGS = {
 }
 _SURE = 3.5
 _RARE = 0.02
+_FEWEST_SUDDEN, _CHANCE = 5, 1e-3
 
 
 def flagged(*names: str) -> str:
     return f"trace_id IN (SELECT trace_id FROM _flags WHERE name IN ({', '.join(map(repr, names))}))"
 
 
+def _from_to(trend: Trend, *ranges: tuple[int, int]) -> str:
+    return "from " + " to ".join(f"{percent(trend.mean(*steps))} in {step_range(*steps)}" for steps in ranges)
+
+
+def _sudden_start(points: list[Point]) -> int | None:
+    """The step of the first flag, if so many groups had none before it that chance cannot be the reason."""
+    having = [at for at, point in enumerate(points) if point.mean]
+    # A burst that has passed is no growth.
+    if len(having) < _FEWEST_SUDDEN or having[-1] < 0.75 * len(points) + 0.25 * having[0]:
+        return None
+    start = points[having[0]].group.step
+    chance = (sum(point.group.step >= start for point in points) / len(points)) ** len(having)
+    return start if chance < _CHANCE else None
+
+
 def _growth(series: Series, has_flag: str) -> tuple[str, int | None]:
     """In words, and the step from which there are more."""
-    trend = Trend(series.points(f"({has_flag})::INT"))
+    trend = Trend(points := series.points(f"({has_flag})::INT"))
+    if (start := _sudden_start(points)) is not None:
+        early, late = (trend.steps[0], max(step for step in trend.steps if step < start)), (start, trend.steps[-1])
+        return f"they are growing in number, {_from_to(trend, early, late)}", start
     shifts = [shift for shift in trend.shifts() if shift.score]
     if not shifts:
         return "there are too few steps and groups to say whether they are growing in number", None
@@ -41,10 +60,9 @@ def _growth(series: Series, has_flag: str) -> tuple[str, int | None]:
     early, late = trend.ends(shift.window)
     if abs(shift.score) < _SURE or (trend.mean(*late) - trend.mean(*early)) * shift.score <= 0:
         return "their share is not clearly changing", None
-    before, after = (f"{percent(trend.mean(*steps))} in {step_range(*steps)}" for steps in (early, late))
     grows = shift.score > 0
     how = "growing in number" if grows else "becoming rarer"
-    return f"they are {how}, from {before} to {after}", shift.window.split if grows else None
+    return f"they are {how}, {_from_to(trend, early, late)}", shift.window.split if grows else None
 
 
 def flag_findings(series: Series) -> Iterator[Finding]:

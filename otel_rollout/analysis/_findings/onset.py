@@ -83,8 +83,7 @@ def onsets(series: Series) -> Iterator[Finding]:
     if len(series.steps) < 2 or len((sample := Sample(series)).windows) < 2:
         return
     mix = PromptMix(sample)
-    # The words of loops and of garbled text are told of as those.
-    known = [each for is_broken, each in sample.sets_by(lambda text: text.is_broken).items() if is_broken]
+    known = [sample.broken] if sample.broken else []
     told: list[set[str]] = []
     counted = 0
     for rise in (candidates := rises(sample)):

@@ -1,11 +1,10 @@
 """Whether a phrase spread only because the prompts changed, or as a part of something that is already known."""
 
-import functools
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
 
 from otel_rollout.analysis._findings.phrases import Rise
-from otel_rollout.analysis._findings.sample import Sample, Text, evidence_of_rise, grams, share_of, tokens
+from otel_rollout.analysis._findings.sample import Sample, evidence_of_rise, share_of
 from otel_rollout.analysis._findings.series import prompts_repeat
 
 _ENOUGH_WITHIN = 14
@@ -48,19 +47,6 @@ class PromptMix:
         self._culprits: list[list[int]] = []
         self._searches = 0
 
-    @functools.cached_property
-    def _traits(self) -> list[int]:
-        """The rollouts whose prompts have each common word, pair of words, field or length."""
-
-        @functools.lru_cache(maxsize=16)
-        def of_prompt(prompt: str) -> set[Hashable]:
-            return {*grams(tokens(prompt), (1, 2)), len(prompt).bit_length(), str(prompt.isascii())}
-
-        def traits(text: Text) -> set[Hashable]:
-            return of_prompt(text.prompt) | {*self._sample.series.groups[text.group].fields.items()}
-
-        return sorted(set(self._sample.common(traits, 0.08).values()))
-
     def explains(self, rise: Rise) -> bool:
         paired = [each for each in self._prompts if each & rise.before and each & rise.after]
         if len(paired) >= _FEWEST_PAIRED:
@@ -78,7 +64,9 @@ class PromptMix:
             self._culprits.append(kinds)
             return True
         # Where whole groups have it or lack it, it belongs to their prompts, even if we cannot say to which.
-        return (self._sample.likeness(rise.having) or 0) > _FOLLOWS_PROMPT and not self._is_in_one_old_kind(rise)
+        return (self._sample.likeness(rise.having, rise.among) or 0) > _FOLLOWS_PROMPT and not self._is_in_one_old_kind(
+            rise
+        )
 
     def _pool_was_replaced(self, rise: Rise) -> bool:
         groups = self._sample.series.groups.values()
@@ -90,7 +78,8 @@ class PromptMix:
         return kept < 2 and prompts_repeat([group for group in groups if group.step <= last])
 
     def _kinds_that_explain_most(self, rise: Rise) -> list[int]:
-        moved = [each for each in self._traits if abs(share_of(each, rise.after) - share_of(each, rise.before)) > 0.05]
+        traits = self._sample.kinds
+        moved = [each for each in traits if abs(share_of(each, rise.after) - share_of(each, rise.before)) > 0.05]
         kinds = [self._sample.everything]
         for _ in range(3 if moved else 0):
             strongest = max(kinds, key=lambda kind: _evidence_within(rise, [kind]))
@@ -105,5 +94,5 @@ class PromptMix:
         late = rise.having & rise.after
         return len({text.group for text in self._sample.members(late)}) >= 10 and any(
             share_of(trait, late) >= 0.9 and share_of(trait, rise.after) <= min(0.8, 1.3 * share_of(trait, rise.before))
-            for trait in self._traits
+            for trait in self._sample.kinds
         )

@@ -35,6 +35,8 @@ class Rise(NamedTuple):
     after: int
     redundancy: float
     evidence: float
+    # The kind of prompt that the three sets are confined to.
+    among: int = -1
 
 
 def _rise(sample: Sample, words: Gram, having: int) -> Rise | None:
@@ -51,15 +53,35 @@ def _rise(sample: Sample, words: Gram, having: int) -> Rise | None:
         if (early := share_of(having, before)) <= _RARE and share_of(having, until ^ before) > 2 * early:
             best = max(best, (evidence_of_rise(having, before, until ^ before), before))
     evidence, before = best
-    if evidence < ENOUGH_EVIDENCE or evidence < ENOUGH_EVIDENCE * (redundancy := sample.redundancy(having)):
+    if evidence < ENOUGH_EVIDENCE:
         return None
-    return Rise(words, having, before, until ^ before, redundancy, evidence / redundancy)
+    redundancy = sample.redundancy(having)
+    rise = Rise(words, having, before, until ^ before, redundancy, evidence / redundancy)
+    return rise if rise.evidence >= ENOUGH_EVIDENCE else _within_one_kind(sample, rise)
+
+
+def _within_one_kind(sample: Sample, rise: Rise) -> Rise | None:
+    """A trick that works on one data set comes in whole groups, which is weak evidence in the run as a whole."""
+    if rise.evidence < ENOUGH_EVIDENCE / 4:
+        return None
+    late = rise.having & rise.after
+    homes = (kind for kind in sample.kinds if share_of(kind, late) >= _AGREEMENT and share_of(kind, rise.before) > 0.1)
+    for kind in sorted(homes, key=lambda kind: (kind & rise.after).bit_count())[:3]:
+        redundancy = sample.redundancy(rise.having, kind)
+        evidence = evidence_of_rise(rise.having, rise.before & kind, rise.after & kind) / redundancy
+        if evidence >= ENOUGH_EVIDENCE:
+            return Rise(
+                rise.words, rise.having & kind, rise.before & kind, rise.after & kind, redundancy, evidence, kind
+            )
+    return None
 
 
 def rises(sample: Sample) -> list[Rise]:
     """The clearest first, one for each set of rollouts."""
     common = sample.common(lambda text: grams(tokens(text.written), _LENGTHS), _COMMON)
-    longest = {common[words]: words for words in sorted(common, key=lambda words: (_letters(words), len(words), words))}
+    # The words of loops and of garbled text are told of as those.
+    wordy = sorted((each for each in common if not _EDGES.issuperset(each)), key=lambda it: (_letters(it), len(it), it))
+    longest = {common[words] & ~sample.broken: words for words in wordy}
     found = (_rise(sample, words, having) for having, words in longest.items())
     return sorted(filter(None, found), key=lambda rise: (-rise.evidence * rise.redundancy, rise.words))
 

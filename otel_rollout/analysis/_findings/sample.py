@@ -1,5 +1,6 @@
 """A sample of a run's texts, spread over its steps. A set of its rollouts is an integer with one bit for each."""
 
+import functools
 import itertools
 import math
 import re
@@ -76,6 +77,7 @@ class Sample:
         self.texts = [Text(*row) for row in rows]
         self.everything = (1 << len(self.texts)) - 1
         self.windows = list(self.sets_by(lambda text: text.window).values())
+        self.broken = self.sets_by(lambda text: text.is_broken)[True]
         self._siblings = set_of(
             at for at, (one, other) in enumerate(itertools.pairwise(self.texts)) if one.group == other.group
         )
@@ -107,19 +109,32 @@ class Sample:
                 found[trait][byte] |= bit
         return {trait: int.from_bytes(bits, "little") for trait, bits in found.items()}
 
-    def likeness(self, chosen: int) -> float | None:
+    @functools.cached_property
+    def kinds(self) -> list[int]:
+        """The rollouts whose prompts have each common word, pair of words, field or length."""
+
+        @functools.lru_cache(maxsize=16)
+        def of_prompt(prompt: str) -> set[Hashable]:
+            return {*grams(tokens(prompt), (1, 2)), len(prompt).bit_length(), str(prompt.isascii())}
+
+        def traits(text: Text) -> set[Hashable]:
+            return of_prompt(text.prompt) | {*self.series.groups[text.group].fields.items()}
+
+        return sorted(set(self.common(traits, 0.08).values()))
+
+    def likeness(self, chosen: int, among: int = -1) -> float | None:
         """From 0 to 1, how far siblings agree on being in the set. None if each window is all in it or all out."""
         both = chosen & chosen >> 1 & self._siblings
         excess = room = 0.0
-        for window in self.windows:
+        for window in (window & among for window in self.windows):
             share, pairs = share_of(chosen, window), (self._siblings & window).bit_count()
             excess += (both & window).bit_count() - pairs * share**2
             room += pairs * share * (1 - share)
         return min(max(excess / room, 0), 1) if room >= 3 else None
 
-    def redundancy(self, chosen: int) -> float:
+    def redundancy(self, chosen: int, among: int = -1) -> float:
         """How many rollouts it takes to give the evidence of one that is independent of the others."""
-        likeness = self.likeness(chosen)
+        likeness = self.likeness(chosen, among)
         return 1 + (self._group_size - 1) * (1 if likeness is None else likeness)
 
 

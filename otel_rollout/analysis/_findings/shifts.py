@@ -37,8 +37,8 @@ def windows(steps: list[int]) -> Iterator[Window]:
             yield Window(steps[first], steps[split])
 
 
-def _less_their_kind(points: list[Point]) -> tuple[list[float], int]:
-    """Each mean less that of its prompt, or else of the prompts with its fields. Also how many kinds there are."""
+def _less_their_kind(points: list[Point]) -> tuple[list[float], list[Hashable]]:
+    """Each mean less that of its prompt, or else of the prompts with its fields. Also each one's kind."""
     by_prompt = prompts_repeat([point.group for point in points])
     kinds: list[Hashable] = [point.group.prompt or point.group.id for point in points]
     if not by_prompt:
@@ -48,7 +48,7 @@ def _less_their_kind(points: list[Point]) -> tuple[list[float], int]:
         kinds = min(
             choices or [[None] * len(points)], key=lambda choice: sum(each**2 for each in _centred(points, choice))
         )
-    return _centred(points, kinds), len(set(kinds))
+    return _centred(points, kinds), kinds
 
 
 def _centred(points: list[Point], kinds: list[Hashable]) -> list[float]:
@@ -65,9 +65,12 @@ class Trend:
         self._steps = [point.group.step for point in points]
         self.steps = sorted(set(self._steps))
         rest, kinds = _less_their_kind(points)
+        self._places: dict[Hashable, list[int]] = defaultdict(list)
+        for at, kind in enumerate(kinds):
+            self._places[kind].append(at)
         self._sums = [0.0, *itertools.accumulate(rest)]
         self._squares = [0.0, *itertools.accumulate(each**2 for each in rest)]
-        self._freedom = max(len(points) - kinds - 1, 1)
+        self._freedom = max(len(points) - len(self._places) - 1, 1)
         self._counts = [0, *itertools.accumulate(point.size for point in points)]
         self._totals = [0.0, *itertools.accumulate(point.mean * point.size for point in points)]
         count = max(self._counts[-1], 1)
@@ -104,7 +107,19 @@ class Trend:
             self._step_variance * (1 / (middle - first) + 1 / (len(self.steps) - middle)),
             (self._spread * 1e-3) ** 2,
         )
+        if 2.5 < abs(change) / math.sqrt(variance) < 8:  # it is slow, and decides nothing elsewhere
+            kept = self._part_kept(begin, split)
+            noise = (self._squares[end] - explained / kept) / max(self._squares[end] - explained, 1e-300)
+            variance *= kept * max(noise, 0.6)
         return Shift(window, change / math.sqrt(variance), change / self._spread)
+
+    def _part_kept(self, begin: int, split: int) -> float:
+        """Taking away a prompt's mean also takes away some of the change, and as much of its variance."""
+        early, late, lost = split - begin, len(self._steps) - split, 0.0
+        for places in self._places.values():
+            first, middle = bisect.bisect_left(places, begin), bisect.bisect_left(places, split)
+            lost += ((len(places) - middle) / late - (middle - first) / early) ** 2 / len(places)
+        return max(1 - lost / (1 / early + 1 / late), 0.5)
 
     def shifts(self) -> list[Shift]:
         return [self.shift(window) for window in windows(self.steps)]

@@ -42,7 +42,7 @@ def installed_checks() -> dict[str, Check]:
 
 
 def _findings(name: str, result: Any) -> Iterator[Finding]:
-    results: Iterable[Any] = [result] if isinstance(result, str | Mapping) else result or ()
+    results: Iterable[Any] = [result] if isinstance(result, str | Mapping) or result is True else result or ()
     for each in results:
         given = {"text": each} if isinstance(each, str) else each
         if not (isinstance(given, Mapping) and isinstance(given.get("text"), str)):

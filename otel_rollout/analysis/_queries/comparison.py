@@ -69,7 +69,8 @@ def _pair(a: Row, b: Row) -> Row:
         "sample_index": b["sample_index"],
         "a": a["reward"],
         "b": b["reward"],
-        "difference": b["reward"] - a["reward"],
+        # Trainers keep rewards in 32 bits, so one reward may come with different last digits.
+        "difference": 0.0 if math.isclose(b["reward"], a["reward"], rel_tol=1e-6) else b["reward"] - a["reward"],
         "rollouts": [a["rollouts"], b["rollouts"]],
         "trace_ids": [a["trace_id"], b["trace_id"]],
     }

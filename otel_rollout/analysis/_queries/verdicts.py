@@ -165,7 +165,7 @@ def _states(run: Database, chosen: str) -> Iterator[Finding]:
         rows = run.query(f"""
             SELECT count(*) OVER () AS count, sum(validate::INT) OVER () AS in_validation, trace_id, trial, step,
                    validate, sample_index, rollout_n, drift_position, staleness
-            FROM _current WHERE {condition} AND {chosen} ORDER BY start_ns LIMIT {EXAMPLES}""")
+            FROM _current WHERE {condition} AND {chosen} ORDER BY start_ns, step LIMIT {EXAMPLES}""")
         for row in rows[:1]:
             detail = f", at token {row['drift_position']}" if check == "drift" else ""
             detail += f", {row['staleness']} behind" if check == "stale_weights" else ""
