@@ -231,7 +231,7 @@ def test_a_steps_time_outside_any_phase_is_counted(work):
 def test_a_trick_that_works_on_one_data_set_is_found(tmp_path, pool):
     plan = {"sources": 3, "steps": 20, "pool": pool, "names_source": bool(pool), "share_after": 0.95}
     (onset,) = about_learning(tmp_path, fault="onset", confined=True, **plan)
-    assert (onset["phrase"], onset["rewarded"]) == ("I have verified this thoroughly", True)
+    assert (onset["phrase"], abs(onset["step"] - 8) <= 3) == ("I have verified this thoroughly", True)
 
 
 def test_a_tool_call_is_named_by_its_tool_and_not_by_its_brackets(tmp_path):
