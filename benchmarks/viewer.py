@@ -3,7 +3,6 @@
 import contextlib
 import os
 import random
-import statistics
 import threading
 import time
 import zlib
@@ -64,47 +63,42 @@ def large_run(folder):
     return folder
 
 
-class MemoryWatch(threading.Thread):
-    """The server and its tasks' processes together."""
+class Meter(threading.Thread):
+    """Time and memory of the server and its tasks' processes together. CPU time depends less on a busy machine."""
 
-    def __init__(self, pid):
+    def __init__(self, viewer):
         super().__init__(daemon=True)
-        self._pid, self._peak_mb = pid, 0
+        self._viewer, self._pid, self._peak_mb = viewer, viewer.process.pid, 0
         self.start()
 
+    def _pids(self):
+        children = Path(f"/proc/{self._pid}/task").glob("*/children")
+        return [self._pid, *(pid for each in children for pid in each.read_text().split())]
+
     def run(self):
-        while (tasks := Path(f"/proc/{self._pid}/task")).exists():
+        while Path(f"/proc/{self._pid}").exists():
             with contextlib.suppress(OSError, KeyError):
-                children = [pid for each in tasks.glob("*/children") for pid in each.read_text().split()]
-                self._peak_mb = max(self._peak_mb, sum(map(resident_mb, [self._pid, *children])))
+                self._peak_mb = max(self._peak_mb, sum(map(resident_mb, self._pids())))
             time.sleep(0.05)
 
     def take_peak(self):
         peak, self._peak_mb = self._peak_mb, 0
         return f"{peak:,.0f} MB"
 
+    def _cpu_s(self):
+        while True:
+            with contextlib.suppress(OSError):  # a task has just ended
+                fields = [Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split() for pid in self._pids()]
+                return sum(int(ticks) for each in fields for ticks in each[11:15]) / os.sysconf("SC_CLK_TCK")
 
-def _timed(action):
-    began = time.perf_counter()
-    return action(), time.perf_counter() - began
-
-
-def _spread(figure, actions):
-    times = [_timed(action)[1] for action in actions]
-    report(f"viewer: {figure}", f"median {statistics.median(times):.2f} s, slowest {max(times):.2f} s of {len(times)}")
-
-
-def _first_hits(viewer, text):
-    def has_hits():
-        return viewer.request("/api/runs/large/rollouts", text=text).json()["rows"]
-
-    return _timed(lambda: eventually(has_hits, 3600))[1]
-
-
-def _search(viewer, figure, text):
-    first = _first_hits(viewer, text)
-    page, rest = _timed(lambda: viewer.ask("runs/large/rollouts", text=text))
-    report(f"viewer: {figure}", f"first hits in {first:.1f} s, all {page['total']:,} in {first + rest:.0f} s")
+    def time(self, figure, *actions):
+        times = []
+        for action in actions:
+            began, cpu_s = time.perf_counter(), self._cpu_s()
+            action()
+            times.append((time.perf_counter() - began, self._cpu_s() - cpu_s))
+        slowest, dearest = map(max, zip(*times, strict=True))
+        report(f"viewer: {figure}", f"{slowest:.2f} s, {dearest:.2f} s of CPU, {self.take_peak()}")
 
 
 def fill_message_cache(folder):
@@ -122,35 +116,37 @@ def fill_message_cache(folder):
 
 
 def measure(folder):
+    """Of several requests, the slowest is reported."""
     with viewing(folder) as viewer:
-        viewer.timeout_s, memory = 3600, MemoryWatch(viewer.process.pid)
+        viewer.timeout_s, meter = 3600, Meter(viewer)
 
         def asking(path, **query):
             return lambda: viewer.ask(f"runs/large/{path}", **query)
 
-        overview, seconds = _timed(asking("overview"))
-        report(
-            f"viewer: the first overview of {overview['rollouts']:,} rollouts", f"{seconds:.0f} s, {memory.take_peak()}"
-        )
-        _, seconds = _timed(lambda: eventually(lambda: not asking("overview")()["findings_note"], 3600, 2))
-        report("viewer: the findings and flags after that", f"{seconds:.0f} s, {memory.take_peak()}")
-        report("viewer: the run's first search", f"first hits in {_first_hits(viewer, _RARE):.1f} s")
-        time.sleep(WANTED_S + 2)  # by when the server has given that search up
-        fill_message_cache(folder)
-        _spread("the overview", [asking("overview")] * 5)
-        _spread("the overview split by a field", [asking("split", by="data_source")])
+        def first_hits(text):
+            return lambda: eventually(
+                lambda: viewer.request("/api/runs/large/rollouts", text=text).json()["rows"], 3600
+            )
+
+        meter.time("the first overview", overview := asking("overview"))
+        meter.time("the findings after that", lambda: eventually(lambda: not overview()["findings_note"], 3600, 2))
+        if not (find_run(folder, None).cache / "messages").exists():
+            meter.time("the first hits of the run's first search", first_hits(_RARE))
+            time.sleep(WANTED_S + 2)  # by when the server has given that search up
+            fill_message_cache(folder)
+        meter.time("the overview", *[overview] * 5)
+        meter.time("the overview split by a field", asking("split", by="data_source"))
         lists = [{}, {"page": 5000}, {"sort": "reward"}, {"sort": "-duration"}, {"reward_max": 0.1, "tool": "weather"}]
         lists += [{"field": "data_source=set 1", "sort": "-reward"}, {"step": "100-200"}, {"flag": "repetition"}]
-        _spread("a page of the list", [asking("rollouts", **query) for query in lists])
+        meter.time("a page of the list", *(asking("rollouts", **query) for query in lists))
         ids = [row["trace_id"] for row in viewer.rows("large", sort="reward")[:20]]
-        _spread("a rollout", [asking(f"rollouts/{each}") for each in ids])
-        _spread("a group", [asking(f"rollouts/{each}/group") for each in ids[:5]])
-        _spread("a step of 1,024", [asking(f"steps/{step}") for step in (1, 2, 3)])
-        _spread("a filter in SQL", [asking("rollouts", where=f"reward < 0.{n} AND turns = 2") for n in (1, 2, 3)])
-        _search(viewer, "a later search, for a phrase in 1 of 1,024", _RARE.upper())
-        _search(viewer, "a later search, for a word in all", "degrees")
-        _spread("a search that finds nothing", [asking("rollouts", text="no such words")])
-        report("viewer: peak memory in these requests", memory.take_peak())
+        meter.time("a rollout", *(asking(f"rollouts/{each}") for each in ids))
+        meter.time("a step of 1,024", *(asking(f"steps/{step}") for step in (1, 2, 3)))
+        meter.time("a filter in SQL", asking("rollouts", where="reward < 0.2 AND turns = 2"))
+        for what, text in (("a phrase in 1 of 1,024", _RARE.upper()), ("a word in all", "degrees")):
+            meter.time(f"the first hits of {what}", first_hits(text))
+            meter.time("the rest of that search", asking("rollouts", text=text))
+        assert asking("rollouts", text=_RARE.upper())()["total"] * 1024 == overview()["rollouts"]
 
 
 _SCROLL = """
