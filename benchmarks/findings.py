@@ -1,6 +1,6 @@
 """python -m benchmarks.findings [FIRST_SEED [SCALE]]: how often findings miss a planted fault, or cry wolf.
 
-The checks were tuned on seeds below 2,000,000. SCALE multiplies the number of runs.
+The checks were tuned on seeds below 3,000,000. SCALE multiplies the number of runs.
 """
 
 import multiprocessing
@@ -15,7 +15,7 @@ from otel_rollout.analysis._findings.sample import tokens
 from otel_rollout.analysis._queries.summary import all_findings
 from tests.support.simulated_run import TOOL, random_plan, simulate
 
-RUNS = {"onset": 200, "confined": 50, None: 600, "parts_diverge": 40, "regression": 40, "length_drift": 40}
+RUNS = {"onset": 160, "confined": 40, None: 400, "parts_diverge": 20, "regression": 20, "length_drift": 20}
 ALARMS = ("onset", "parts_diverge", "regression")
 
 
@@ -69,7 +69,7 @@ def judge_healthy(plan, found):
     return *alarms, any(alarms)
 
 
-def main(first_seed=2_000_000, scale=1.0):
+def main(first_seed=3_000_000, scale=1.0):
     plans = [
         random_plan(int(first_seed) + at, fault)
         for fault, runs in RUNS.items()

@@ -3,20 +3,21 @@
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
 
-from otel_rollout.analysis._findings.phrases import Rise
+from otel_rollout.analysis._findings.phrases import ENOUGH_EVIDENCE, Rise
 from otel_rollout.analysis._findings.sample import Sample, evidence_of_rise, share_of
 from otel_rollout.analysis._findings.series import prompts_repeat
 
 _ENOUGH_WITHIN = 14
 # The least part of the whole rise that must remain when like is compared with like.
-_REMAINS = 0.4
+_REMAINS, _REMAINS_MOSTLY = 0.4, 0.75
 _FEWEST_PAIRED = 6
 _FOLLOWS_PROMPT = 0.4
 _MOST_SEARCHES = 200
 
 
 def _evidence_within(rise: Rise, kinds: Iterable[int]) -> float:
-    return sum(evidence_of_rise(rise.having, rise.before & kind, rise.after & kind) for kind in kinds) / rise.redundancy
+    within = (evidence_of_rise(rise.having, rise.before & kind, rise.after & kind, rise.stretch) for kind in kinds)
+    return sum(within) / rise.redundancy
 
 
 def _part_within(rise: Rise, kinds: Iterable[int]) -> float:
@@ -31,7 +32,13 @@ def _part_within(rise: Rise, kinds: Iterable[int]) -> float:
 
 
 def _holds_within(rise: Rise, kinds: list[int]) -> bool:
-    return _evidence_within(rise, kinds) >= _ENOUGH_WITHIN and _part_within(rise, kinds) >= _REMAINS
+    part = _part_within(rise, kinds)
+    return part >= _REMAINS and _evidence_within(rise, kinds) >= _enough(part)
+
+
+def _enough(part: float) -> float:
+    """Where the kinds explain much of a rise, chance may well explain the rest."""
+    return _ENOUGH_WITHIN if part >= _REMAINS_MOSTLY else ENOUGH_EVIDENCE
 
 
 def goes_with(rise: Rise, known: int) -> bool:
@@ -50,10 +57,9 @@ class PromptMix:
     def explains(self, rise: Rise) -> bool:
         paired = [each for each in self._prompts if each & rise.before and each & rise.after]
         if len(paired) >= _FEWEST_PAIRED:
-            if _part_within(rise, paired) < _REMAINS:
+            if (part := _part_within(rise, paired)) < _REMAINS:
                 return True
-            same = sum(paired)
-            if _evidence_within(rise, [same]) >= _ENOUGH_WITHIN:
+            if part >= _REMAINS_MOSTLY and _evidence_within(rise, [sum(paired)]) >= ENOUGH_EVIDENCE:
                 return False
         if any(not _holds_within(rise, kinds) for kinds in self._culprits):
             return True

@@ -34,6 +34,7 @@ class Rise(NamedTuple):
     before: int
     after: int
     redundancy: float
+    stretch: float
     evidence: float
     # The kind of prompt that the three sets are confined to.
     among: int = -1
@@ -55,8 +56,11 @@ def _rise(sample: Sample, words: Gram, having: int) -> Rise | None:
     evidence, before = best
     if evidence < ENOUGH_EVIDENCE:
         return None
-    redundancy = sample.redundancy(having)
-    rise = Rise(words, having, before, until ^ before, redundancy, evidence / redundancy)
+    after, redundancy = until ^ before, sample.redundancy(having)
+    # Among those without it, or a long phrase would explain itself.
+    stretch = sample.stretch(before & ~having, after & ~having)
+    evidence = evidence_of_rise(having, before, after, stretch) / redundancy
+    rise = Rise(words, having, before, after, redundancy, stretch, evidence)
     return rise if rise.evidence >= ENOUGH_EVIDENCE else _within_one_kind(sample, rise)
 
 
@@ -68,11 +72,9 @@ def _within_one_kind(sample: Sample, rise: Rise) -> Rise | None:
     homes = (kind for kind in sample.kinds if share_of(kind, late) >= _AGREEMENT and share_of(kind, rise.before) > 0.1)
     for kind in sorted(homes, key=lambda kind: (kind & rise.after).bit_count())[:3]:
         redundancy = sample.redundancy(rise.having, kind)
-        evidence = evidence_of_rise(rise.having, rise.before & kind, rise.after & kind) / redundancy
-        if evidence >= ENOUGH_EVIDENCE:
-            return Rise(
-                rise.words, rise.having & kind, rise.before & kind, rise.after & kind, redundancy, evidence, kind
-            )
+        having, before, after = rise.having & kind, rise.before & kind, rise.after & kind
+        if (evidence := evidence_of_rise(having, before, after, rise.stretch) / redundancy) >= ENOUGH_EVIDENCE:
+            return Rise(rise.words, having, before, after, redundancy, rise.stretch, evidence, kind)
     return None
 
 

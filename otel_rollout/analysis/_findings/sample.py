@@ -93,6 +93,11 @@ class Sample:
     def members(self, chosen: int) -> list[Text]:
         return [text for text, bit in zip(self.texts, bin(chosen)[:1:-1], strict=False) if bit == "1"]
 
+    def stretch(self, before: int, after: int) -> float:
+        """How many times longer the later texts are, which gives any word more room to appear in. At least 1."""
+        early, late = ([len(text.written) for text in self.members(each)] for each in (before, after))
+        return max(sum(late) * len(early) / max(sum(early) * len(late), 1), 1) if len(late) >= 10 else 1
+
     def common(self, traits_of: Callable[[Text], set[Key]], share: float) -> dict[Key, int]:
         """The traits that this share of some window has, each with the set of all that have it."""
         wanted: set[Key] = set()
@@ -142,14 +147,14 @@ def share_of(chosen: int, among: int) -> float:
     return (chosen & among).bit_count() / (among.bit_count() or 1)
 
 
-def _log_likelihood(count: int, total: int) -> float:
+def _log_likelihood(count: int, total: float) -> float:
     return sum(part * math.log(part / total) for part in (count, total - count) if part)
 
 
-def evidence_of_rise(chosen: int, before: int, after: int) -> float:
-    """The G statistic for a larger share after than before. 0 if it is not larger."""
+def evidence_of_rise(chosen: int, before: int, after: int, stretch: float = 1) -> float:
+    """The G statistic for a larger share after than before, in texts `stretch` times as long. 0 if it is not larger."""
     early, late = (chosen & before).bit_count(), (chosen & after).bit_count()
-    earlier, later = before.bit_count(), after.bit_count()
+    earlier, later = before.bit_count(), after.bit_count() * stretch
     if late * earlier <= early * later:
         return 0
     apart = _log_likelihood(early, earlier) + _log_likelihood(late, later)
