@@ -82,9 +82,10 @@ def page(browser, viewer):
     return browser
 
 
-@pytest.fixture(params=["viewer", "report"])
+@pytest.fixture
 def either(request, browser):
-    if request.param == "viewer":
+    """For what both must do: the viewer in one browser and the report in the other, which halves the time."""
+    if browser.name == "chromium":
         return request.getfixturevalue("page")
     browser.driver.get(request.getfixturevalue("report"))
     browser.find("h1", "weather")

@@ -48,7 +48,7 @@ function Loading({ address }: { address: string }) {
         {total > 0 && ` ${count(done)} of ${count(total)} rollouts have been read.`}
       </p>
       {total > 0 && <Progress value={(100 * done) / total} w={280} aria-label="Rollouts read" />}
-      {data && !total && <p>This takes a minute or two for a million rollouts. The page will fill by itself.</p>}
+      {data && !total && <p>This takes a few minutes for a million rollouts. The page will fill by itself.</p>}
     </div>
   );
 }
