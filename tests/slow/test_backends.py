@@ -387,7 +387,7 @@ def test_a_rollout_that_a_later_step_uses_is_found_under_that_step(work, everywh
     (trace,) = client.search_traces(locations=experiment, filter_string="tags.step = '4'")
     assert trace.info.request_preview == "[step 4, sample 7, rollout 1] Which step?"
     feedback = {row[1]: row[2] for row in read_back(work, "weave", everywhere)[1]}
-    assert feedback == {"reward": 1, "advantage": 0.5, "step": 4}
+    assert feedback == {"reward": 1, "advantage": 0.5, "step": 4, "rollout_n": 1, "validate": False}
 
 
 def test_an_imported_run_and_its_labels_reach_both_backends(work, everywhere):

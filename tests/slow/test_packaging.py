@@ -13,7 +13,7 @@ def test_the_demo_works_from_an_empty_environment(work, receiver, source):
     target = next((ROOT / "dist").glob("*.whl")) if source == "wheel" else f"git+file://{ROOT}"
     work.call("venv/bin/pip", "install", "--no-index", "--find-links", ROOT / "dist/dependencies", target)
     assert "report.html" in work.call("venv/bin/otel-rollout", "demo", "--steps", 2).stdout
-    assert len(receiver.of_kind("rollout")) == 36
+    assert len(receiver.of_kind("rollout")) == 64
     assert (
         "MLflow is not installed"
         in work.call("venv/bin/otel-rollout", "demo", "--steps", 1, OTEL_EXPORTER_OTLP_ENDPOINT="").stdout

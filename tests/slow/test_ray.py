@@ -26,6 +26,7 @@ def cluster(tmp_path_factory):
         stack.enter_context(pytest.MonkeyPatch.context()).setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))
         scratch = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
         head = [*start, "--head", f"--port={port}", f"--dashboard-port={dashboard}", f"--temp-dir={scratch}"]
+        head += [f"--dashboard-agent-listen-port={free_port()}"]  # another test's Ray may have the usual one
         second_port = free_port()
         second = [
             *start,

@@ -95,8 +95,10 @@ def test_an_unchanged_run_is_whole_in_both_backends_when_it_returns(
         (0.875,),
     ]
     assert "went to step 2, sample 105" in work.cli("summary").stdout
+    assert (3, 102) in work.sql("SELECT step, sample_index FROM spans WHERE tool_name = 'lookup' AND duration_s >= 3")
     slowest = work.json("show", "--step", 3, "--slowest")
-    assert (slowest["sample_index"], slowest["transcript"][2]["role"]) == (102, "tool")
+    assert [(slowest["trace_id"],)] == work.sql("SELECT arg_max(trace_id, duration_s) FROM rollouts WHERE step = 3")
+    assert slowest["transcript"][2]["role"] == "tool"
 
 
 @pytest.mark.parametrize("arguments", ["--trainer v0 --in-actor", "--trainer v1"])

@@ -8,7 +8,7 @@ import tracemalloc
 import numpy as np
 import pytest
 from click.testing import CliRunner
-from otel_rollout.analysis._messages_view import message_rows
+from  import message_rows
 
 from otel_rollout import continue_rollout, rollout_trace_attr, rollout_trace_op
 from otel_rollout._journal.reader import all_spans
