@@ -17,7 +17,7 @@ def test_the_demo_works_from_an_empty_environment(work, receiver, source):
     viewer = Viewer(work.start("venv/bin/otel-rollout", "view", "--port", 0, "--no-open"))
     assert viewer.rows(viewer.ask("runs")[0]["run_id"], text="What is")
     assert "Built from frontend/" in viewer.request("/app.js").text
-    assert len(receiver.of_kind("rollout")) == 36
+    assert len(receiver.of_kind("rollout")) == 64
     assert (
         "MLflow is not installed"
         in work.call("venv/bin/otel-rollout", "demo", "--steps", 1, OTEL_EXPORTER_OTLP_ENDPOINT="").stdout
