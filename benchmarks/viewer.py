@@ -168,7 +168,7 @@ def scrolling():
         ids = {row["sample"]: row["trace_id"] for row in viewer.rows("weather", step=3)}
         for name in NAMES:
             with browsing(name, folder) as browser:
-                browser.driver.get(viewer.url)
+                browser.driver.get(f"{viewer.url}#/runs")
                 for sample, what, end in (("turns", "300 turns", "Turn 299."), ("megabyte", "1 MB", "THE END")):
                     browser.go(f"/runs/weather/rollouts/{ids[sample]}")
                     browser.sees(end)
