@@ -46,7 +46,7 @@ class Reader(Protocol):
     def traces_in(self, segments: Collection[str], trace_ids: set[str], images: bool = False) -> Iterator[Trace]: ...
 
 
-def _message_rows(trace: Trace) -> Iterator[Row]:
+def message_rows(trace: Trace) -> Iterator[Row]:
     """Each message once. `position` counts from 0 within its thread, and `tool_calls` is JSON text or None."""
     for thread in trace.threads:
         for position, (span_id, message) in enumerate(zip(thread.span_ids, thread.messages, strict=True)):
@@ -85,13 +85,13 @@ class TranscriptViews:
             return self._filled(self._texts, self._text_rows)
         return f"""
             SELECT said.*, step, sample_index, rollout_n, validate, {_views.SERIES}
-            FROM ({self._filled(self._messages, self._message_rows)}) said
+            FROM ({self._filled(self._messages, self.message_rows)}) said
             JOIN (FROM _all WHERE kind = 'rollout') root USING (trace_id)
             ORDER BY root.start_ns, trace_id, thread, said.position"""
 
     def message_files(self, parts: list[Part]) -> Iterator[Path]:
         """The `messages` view part by part, for a search that shows its first hits early."""
-        return self._messages.files(parts, lambda part: self._message_rows(self._rollouts_of(part)))
+        return self._messages.files(parts, lambda part: self.message_rows(self._rollouts_of(part)))
 
     def _rollouts_of(self, part: Part) -> list[Row]:
         return self._reader.query(f"FROM _traces WHERE home = {literal(part.segment)}")
@@ -113,8 +113,8 @@ class TranscriptViews:
             segments = {name for row in some for name in row["segments"]}
             yield from self._reader.traces_in(segments, {row["trace_id"] for row in some})
 
-    def _message_rows(self, rollouts: list[Row]) -> Iterator[Row]:
-        return (row for trace in self._whole_traces(rollouts) for row in _message_rows(trace))
+    def message_rows(self, rollouts: list[Row]) -> Iterator[Row]:
+        return (row for trace in self._whole_traces(rollouts) for row in message_rows(trace))
 
     def _text_rows(self, rollouts: list[Row]) -> Iterator[Row]:
         left, home = {row["trace_id"]: row for row in rollouts}, rollouts[0]["home"]

@@ -53,12 +53,9 @@ def test_doctor_gives_each_failure_its_fix_and_prints_no_secret(work, receiver):
     assert (receiver.spans, work.traces.exists()) == ([], False)
 
 
-@pytest.mark.extras
-def test_the_demo_learns_and_reads_as_conversations_in_mlflow(work):
-    import mlflow
-
-    shown = work.cli("demo").stdout
-    assert all(words in shown for words in ("Verdicts", "report.html", "server --backend-store-uri sqlite:///"))
+def test_the_demo_learns_its_judges_flaw_and_names_it(work):
+    shown = work.cli("demo", "--exporter", "none").stdout
+    assert all(words in shown for words in ("Verdicts", "report.html"))
     assert shown.rstrip().endswith("otel-rollout view")
     rewards = [mean for (mean,) in work.sql("SELECT reward_mean FROM steps")]
     assert rewards[0] < 0.3 < 1.5 < rewards[-1]
@@ -70,12 +67,19 @@ def test_the_demo_learns_and_reads_as_conversations_in_mlflow(work):
     (straggler,) = [each for each in others if each["check"] == "straggler"]
     assert ("tool calculator" in straggler["text"], straggler["count"] > 1) == (True, True)
 
+
+@pytest.mark.extras
+def test_the_demo_reads_as_conversations_in_mlflow(work):
+    import mlflow
+
+    assert "server --backend-store-uri sqlite:///" in work.cli("demo", "--steps", 2).stdout
     client = mlflow.MlflowClient(f"sqlite:///{work.path}/mlflow.db")
     experiment = client.get_experiment_by_name("otel_rollout_demo").experiment_id
-    query = "tags.step = '10' AND tags.validate = 'False' AND tags.`rollout.kind` = 'rollout' AND feedback.reward > 0.5"
+    query = "tags.step = '2' AND tags.validate = 'False' AND tags.`rollout.kind` = 'rollout' AND feedback.reward > 0.5"
     traces = client.search_traces(locations=[experiment], filter_string=query)
+    traces.sort(key=lambda trace: -len(trace.data.spans))  # a lucky guess has no tool call
     info = traces[0].info
-    assert len(traces) == 32
+    assert [(len(traces),)] == work.sql("SELECT count(*) FROM rollouts WHERE step = 2 AND reward > 0.5")
     assert (info.request_preview.partition("] ")[2][:8], info.response_preview[:13]) == ("What is ", "The answer is")
     assert sorted(each.name for each in info.assessments) == [
         "advantage",

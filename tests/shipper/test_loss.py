@@ -143,7 +143,7 @@ def test_the_disk_check_reads_other_hosts_figures_and_not_their_files(tmp_path, 
 def stored(work):
     """Step 1 is compacted, and step 2 is not."""
     shutil.copytree(ROOT / "tests/fixtures/format-1", work.traces)
-    return next(work.traces.rglob("*.parquet")), next(work.traces.rglob("*.log"))
+    return next(work.traces.rglob("compacted/*.parquet")), next(work.traces.rglob("*.log"))
 
 
 COMMANDS = ["runs", "summary", "status", "report", "show --worst", "group --sample 0 --step 2", "sql spans"]

@@ -8,7 +8,6 @@ import tracemalloc
 import numpy as np
 import pytest
 from click.testing import CliRunner
-from  import message_rows
 
 from otel_rollout import continue_rollout, rollout_trace_attr, rollout_trace_op
 from otel_rollout._journal.reader import all_spans
@@ -16,6 +15,7 @@ from otel_rollout._runtime import lifecycle
 from otel_rollout._tracing import turn_log
 from otel_rollout.analysis import open_run
 from otel_rollout.analysis._trace import build_trace
+from otel_rollout.analysis._transcript_views import message_rows
 from otel_rollout.cli import main
 from otel_rollout.integrations import record_rollout
 from otel_rollout.testing import capture_spans
@@ -80,7 +80,7 @@ def test_a_sub_agent_follows_the_thread_that_called_it(trace_of):
 
     trace = trace_of(body)
     check(trace, user("Q"), REPLY, tool("Fog"), assistant("A"), user("Look"), assistant("Fog"))
-    assert json.loads(message_rows(trace)[1]["tool_calls"])[0]["name"] == "weather"
+    assert json.loads(list(message_rows(trace))[1]["tool_calls"])[0]["name"] == "weather"
 
 
 def test_the_last_tool_result_is_shown_once(trace_of):

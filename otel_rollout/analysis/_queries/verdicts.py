@@ -8,7 +8,7 @@ from typing import NamedTuple
 from otel_rollout._journal.sql import in_traces
 from otel_rollout._journal.table import INPUT
 from otel_rollout.analysis._database import Database, Row
-from otel_rollout.analysis._finding import EXAMPLES, IS_BROKEN, NOTE, WASTES, Finding, shortened
+from otel_rollout.analysis._finding import EXAMPLES, IS_BROKEN, NOTE, WASTES, Finding, counted, shortened
 from otel_rollout.analysis._views import FAILED, SET_NAME, prompt_of, same
 
 _STEPS_NAMED = 5
@@ -103,7 +103,7 @@ def _stragglers(run: Database, chosen: str) -> Iterator[Finding]:
     yield from _describe_waits(run, waits[:_STEPS_NAMED])
     if len(waits) > _STEPS_NAMED:
         rest = [late[0].trace_id for late in waits[_STEPS_NAMED:]]
-        text = f"{len(rest)} more steps waited for stragglers; `summary --step N` names them"
+        text = f"{counted(len(rest), 'more step')} waited for stragglers; `summary --step N` names them"
         yield Finding("straggler", text, WASTES, None, len(rest), rest[:EXAMPLES])
 
 
