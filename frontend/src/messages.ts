@@ -1,7 +1,9 @@
 /** Searching and comparing messages. */
-import type { Message, Rollout } from "./api/types";
+import type { Message, Rollout, ToolCall } from "./api/types";
 
 export const escaped = (text: string) => text.replace(/[.*+?^${}()|[\]\\]/g, "\\$&");
+
+export const asWritten = ({ name, written }: ToolCall) => `[tool call] ${name}(${written ?? ""})`;
 
 /** A message's pieces in order, each under a name that says where it is shown. */
 export function piecesOf(message: Message): [name: string, text: string][] {
@@ -10,8 +12,7 @@ export function piecesOf(message: Message): [name: string, text: string][] {
     pieces.push("text" in part ? [`part ${at}`, part.text] : [`image ${at}`, part.image]);
   });
   message.calls.forEach((call, at) => {
-    const given = call.arguments.map(([name, value]) => `${name}: ${value}`).join(", ");
-    if (call.asked) pieces.push([`call ${at}`, `[tool call] ${call.name}(${given})`]);
+    if (call.asked) pieces.push([`call ${at}`, asWritten(call)]);
   });
   return pieces;
 }

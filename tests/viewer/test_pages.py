@@ -112,6 +112,7 @@ def test_a_rollout_has_its_calls_errors_and_judge(index):
     policy, judge = page["threads"]
     (call,) = policy["messages"][1]["calls"]
     assert (call["name"], call["arguments"], call["ran"]["duration_s"]) == ("weather", [("city", "Lima")], 0.35)
+    assert json.loads(call["written"]) == {"city": "Lima"}
     assert viewer_run.LONG_ERROR in call["ran"]["error"]
     assert (judge["source"], judge["messages"][-1]["parts"]) == ("judge", [{"text": "No."}])
     assert page["links"] == {"mlflow": "http://here/1"}

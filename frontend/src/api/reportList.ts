@@ -44,7 +44,9 @@ function bound(query: URLSearchParams, name: string): number | null {
 
 function has(values: Record<string, string | null>, typed: string): boolean {
   const [name = "", ...value] = typed.split("=");
-  return value.length ? own(values, name) === value.join("=") : Object.hasOwn(values, name);
+  return value.length
+    ? own(values, name.trim())?.trim() === value.join("=").trim()
+    : Object.hasOwn(values, name.trim());
 }
 
 function conditions(query: URLSearchParams): (row: Row) => boolean {

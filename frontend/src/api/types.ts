@@ -98,6 +98,8 @@ export interface Finding {
   trace_ids: string[];
   phrase?: string;
   pair?: string[];
+  field?: string | null;
+  value?: string | null;
   validation?: boolean;
 }
 
@@ -182,6 +184,7 @@ export interface Status {
 export interface ToolCall {
   name: string;
   arguments: [name: string, value: string | null][];
+  written?: string;
   /** Whether a message names it. */
   asked: boolean;
   ran: { span_id: string; outcome: string; error: string; duration_s: number | null; result: string | null } | null;

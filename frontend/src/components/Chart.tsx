@@ -39,6 +39,12 @@ function series(line: Line, stacked?: boolean): uPlot.Series {
   return { stroke: line.colour, width: 1.75, dash: line.dashed ? [6, 4] : undefined, points };
 }
 
+/** Ticks that would read alike get all their digits. */
+function tickLabels(ticks: number[], format: (value: number) => string): string[] {
+  const labels = ticks.map((tick) => format(tick));
+  return new Set(labels).size === labels.length ? labels : ticks.map((tick) => number(tick, 12));
+}
+
 export function Chart({ label, lines, stacked, height = 220, fromZero, format = number, onStep }: Props) {
   const ref = useRef<HTMLDivElement>(null);
   const [scheme] = useScheme();
@@ -87,7 +93,7 @@ export function Chart({ label, lines, stacked, height = 220, fromZero, format = 
           {
             ...axis,
             size: (_, texts) => Math.max(40, ...(texts ?? []).map((text) => 14 + 6.5 * text.length)),
-            values: (_, ticks) => ticks.map((tick) => latest.current.format(tick)),
+            values: (_, ticks) => tickLabels(ticks, latest.current.format),
           },
         ],
         series: [{}, ...drawn.map((line) => series(line, stacked))],

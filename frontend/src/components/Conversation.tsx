@@ -3,7 +3,7 @@ import { Badge, CopyButton } from "@mantine/core";
 import { memo, useState } from "react";
 import type { Message, Rollout, ToolCall } from "../api/types";
 import { count, counted, own, plain, took } from "../format";
-import { type Parting, textOf } from "../messages";
+import { asWritten, type Parting, textOf } from "../messages";
 import { Outcome } from "./Badges";
 import { Prose } from "./Prose";
 import { Empty } from "./States";
@@ -19,7 +19,9 @@ interface CallProps {
   parts?: boolean;
 }
 
-function Call({ call: { name, arguments: given, asked, ran }, find, answers = [], parts }: CallProps) {
+function Call({ call, find, answers = [], parts }: CallProps) {
+  const { name, arguments: given, asked, ran } = call;
+  const holds = (text: string | null) => Boolean(find && text?.toLowerCase().includes(find.toLowerCase()));
   return (
     <div className={`call ${ran?.error ? "failed" : ""} ${parts ? "parts" : ""}`}>
       <div className="call-head">
@@ -35,6 +37,12 @@ function Call({ call: { name, arguments: given, asked, ran }, find, answers = []
           <Prose text={value ?? ""} find={find} mono />
         </div>
       ))}
+      {asked && holds(asWritten(call)) && !given.some(([, value]) => holds(value)) && (
+        <div className="pair">
+          <span className="dim">as written</span>
+          <Prose text={asWritten(call)} find={find} mono />
+        </div>
+      )}
       {ran?.error && (
         <div className="pair error">
           <span>error</span>

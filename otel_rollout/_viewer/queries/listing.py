@@ -61,8 +61,8 @@ def _scope(filters: Filters) -> str:
 
 
 def _named_value(typed: str) -> str:
-    name, equals, value = typed.partition("=")
-    return f"name = {literal(name)}" + (f" AND value = {literal(value)}" if equals else "")
+    name, equals, value = map(str.strip, typed.partition("="))
+    return f"trim(name) = {literal(name)}" + (f" AND trim(value) = {literal(value)}" if equals else "")
 
 
 def _conditions(filters: Filters, labels: str) -> Iterator[str]:

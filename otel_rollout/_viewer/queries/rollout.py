@@ -68,8 +68,9 @@ def _message(thread: Thread, at: int, tools: ToolCalls) -> Row:
     message, place, calls = thread.messages[at], (thread.number, at), []
     for number, call in enumerate(message.get("tool_calls", ())):
         run, function = tools.matched.get((place, number)), call["function"]
-        arguments = _arguments(parsed(function["arguments"]))
-        calls.append({"name": function["name"], "arguments": arguments, "asked": True, "ran": run and _ran(run)})
+        # Searches and findings read the arguments as they were written.
+        given = {"arguments": _arguments(parsed(function["arguments"])), "written": function["arguments"]}
+        calls.append({"name": function["name"], **given, "asked": True, "ran": run and _ran(run)})
     role = role_of(message)
     return {
         "role": role,

@@ -51,5 +51,6 @@ def contest(series: Series, has_trait: str) -> Contest:
             QUALIFY row_number() OVER (PARTITION BY grp, has ORDER BY trace_id) <= {_ROLLOUTS_FOR_A_PAIR})
         SELECT one.trace_id, other.trace_id FROM near one JOIN near other USING (grp) WHERE one.has AND NOT other.has
         ORDER BY (one.reward - other.reward) * {verdict} <= 0,
+                 abs(one.reward - other.reward) < {literal(repr(abs(mean) * 0.75))}::DOUBLE,
                  abs(one.reward - other.reward - {literal(repr(mean))}::DOUBLE), one.step DESC, 1, 2 LIMIT 1""")
     return Contest(len(rows), mean, verdict, list(pair))

@@ -212,12 +212,13 @@ export function List() {
     : ` of the run's ${count(page?.rollouts ?? 0)}`;
   const found =
     page &&
+    !answer.error &&
     (page.searching
       ? `${counted(page.total, "rollout")} so far, with ${percent(searched, total)} searched…`
       : `${counted(page.total, "rollout")}${page.total < page.rollouts ? among : ""}.`);
   return (
     <>
-      <Heading title="Rollouts" about={<span role="status">{found ?? "\u00a0"}</span>}>
+      <Heading title="Rollouts" about={<span role="status">{found || "\u00a0"}</span>}>
         {isBehind && !followsRun && (
           <Button onClick={() => unpinList(run, query)}>
             {newer > 0 ? `Show ${counted(newer, "newer rollout")}` : "Update the list"}

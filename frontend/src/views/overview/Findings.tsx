@@ -16,11 +16,15 @@ const ABOUT_LEARNING = ["onset", "parts_diverge", "regression", "length_drift"];
 const NOTES = ["lowest_reward", "superseded", "batched", "open", "no_reward", "stale_weights", "always_solved"];
 
 /** The list's filter for all that a finding counts, where there is one. */
-function filterOf({ check, phrase, validation }: Finding, tools: string[]): [string, Values] | undefined {
+function filterOf({ check, phrase, validation, field, value }: Finding, tools: string[]): [string, Values] | undefined {
   // A loop may call a tool that no message names.
   const tool = phrase?.match(/^\[tool call\] ([^\s(]+)\(?\)?$/)?.[1];
   if (tool && tools.includes(tool)) return ["Every rollout that runs it", { tool, set: "training" }];
   if (phrase) return ["Every rollout that says it", { text: phrase, role: "model", set: "training" }];
+  if (field) {
+    const set = validation ? "validation" : "training";
+    return [`Every rollout of that ${plain(field)}`, { field: `${field}=${value}`, set }];
+  }
   if (own(FLAGS, check)) {
     const set = validation === undefined ? null : validation ? "validation" : "training";
     return ["Every rollout with this flag", { flag: check, set }];
@@ -57,6 +61,11 @@ function Evidence({
   const links: [string, string][] = [];
   if (pair?.length) links.push(["With it and without it, side by side", to.pair([run, run], pair, { find: phrase })]);
   if (filter) links.push([filter[0], to.list(run, { series, ...filter[1] })]);
+  if (finding.field)
+    links.push([
+      `The reward by ${plain(finding.field)}`,
+      `${to.overview(run)}?${new URLSearchParams({ by: finding.field })}`,
+    ]);
   if (check === "open") links.push(["Where they are", to.live(run)]);
   if (step !== null && (series !== undefined || !hasSeries))
     links.push([`${stepName(step)}'s timeline`, to.step(run, step, series)]);
@@ -65,7 +74,8 @@ function Evidence({
     const name = row
       ? `${fullName(row)}: ${row.reward === null ? "no reward" : `reward ${number(row.reward)}`}`
       : `Trace ${plain(id.slice(0, 8))}`;
-    links.push([name, view && row ? view(run, id) : to.rollout(run, id, { find: phrase })]);
+    const marked = id === pair?.[1] ? `${name}, without it` : name;
+    links.push([marked, view && row ? view(run, id) : to.rollout(run, id, { find: phrase })]);
   }
   if (ids.length > EXAMPLES)
     links.push([
