@@ -235,7 +235,9 @@ export function List() {
         {(data) => (
           <>
             {CONDITIONS.some((name) => query.get(name)) && <Shares page={data} />}
-            <Rows run={run} page={data} showsSeries={(choices?.series.length ?? 0) > 1 && !query.has("series")} />
+            {!(data.searching && answer.error) && (
+              <Rows run={run} page={data} showsSeries={(choices?.series.length ?? 0) > 1 && !query.has("series")} />
+            )}
           </>
         )}
       </Show>
