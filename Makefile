@@ -28,6 +28,7 @@ test-all: test test-slow
 peers: .venv/dev.stamp $(FRAMEWORKS) .venv-weave-server/stamp .venv-litellm/stamp .venv-otlp-json/stamp .peers/stamp $(OLD_MLFLOWS)
 
 test-slow: peers
+	rm -rf dist
 	$(BIN)/python -m build --wheel --outdir dist .
 	$(BIN)/pip wheel --quiet --wheel-dir dist/dependencies dist/*.whl hatchling
 	$(OFFLINE) env $(PATIENT_RAY) $(BIN)/pytest -n 2 --dist loadfile -m slow

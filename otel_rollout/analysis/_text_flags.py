@@ -13,7 +13,8 @@ _CODE = re.compile(rb"[;{}|] |\w\(|[\"']: |[\"'], ")
 _CONTINUATION = "[\x80-\xbf\u0152\u0153\u0160\u0161\u0178\u017d\u017e\u0192\u02c6\u02dc\u2013-\u203a\u20ac\u2122]"
 _MISREAD = re.compile(f"[\xc2\xc3\xd0\xd1]{_CONTINUATION}|[\xe0-\xef]{_CONTINUATION}{{2}}")
 _BROKEN = re.compile("[\ufffd\x00-\x08\x0e-\x1a\x1c-\x1f]")
-_CONTROLS = bytes([*range(9), *range(14, 27), *range(28, 32)])
+_ORDINARY = bytes([*range(9, 14), 27, *range(32, 128)])
+_SPACES = bytes.maketrans(b"\t\n\v\f\r", b" " * 5)
 _SCRIPT_RUN = re.compile(r"([^ ])\1*")
 _LATIN, _EAST_ASIAN = "a", "b"
 
@@ -50,10 +51,16 @@ def _repeats_exactly(data: bytes) -> bool:
     return False
 
 
+def _sentences(data: bytes) -> list[bytes]:
+    lines = data.replace(b". ", b"\n").replace("\u3002".encode(), b"\n").split(b"\n")[:-1]
+    return [each for line in lines if len(each := line.strip()) >= 12]
+
+
 def _ends_in_circles(data: bytes) -> bool:
     """Whether its last sentences have all been said several times, in any order and under any list numbers."""
-    lines = data[-_FAR:].replace(b". ", b"\n").replace("\u3002".encode(), b"\n").split(b"\n")[:-1]
-    sentences = [each for line in lines if len(each := line.strip()) >= 12]
+    if (ending := _sentences(data[-400:]))[1:] and data.count(ending[-1]) < 3:  # nearly always, and it is quick
+        return False
+    sentences = _sentences(data[-_FAR:])
     if len(last := sentences[-8:]) < 8 or len(set(sentences)) > len(sentences) - 6:
         return False
     return all(sentences.count(each) >= 3 and not _CODE.search(each + b" ") for each in last)
@@ -63,8 +70,11 @@ def has_loop(text: str) -> bool:
     data = text.encode(errors="replace")
     if len(data) < _SHORTEST:
         return False
-    is_blank_flood = b"\n" * 100 in data or b" " * 500 in data
-    return is_blank_flood or _repeats_exactly(b" ".join(data.split())) or _ends_in_circles(data)
+    if b"  " in (spaced := data.translate(_SPACES).strip()) or len(spaced) < len(data) - 1:
+        if b"\n" * 100 in data or b" " * 500 in data:
+            return True
+        spaced = b" ".join(spaced.split())
+    return _repeats_exactly(spaced) or _ends_in_circles(data)
 
 
 class _Scripts(dict[int, str]):
@@ -87,9 +97,13 @@ class _Scripts(dict[int, str]):
 _scripts = _Scripts()
 
 
+def _count_scripts(text: str) -> int:
+    return len({_scripts[ord(char)] for char in set(text)} - {" "})
+
+
 def _mixes_scripts(text: str) -> bool:
     """Sampling at random from a vocabulary gives short runs of many scripts, often glued together."""
-    if len({_scripts[ord(char)] for char in set(text)} - {" "}) < 4:
+    if _count_scripts(text) < 4:
         return False
     coded = text.translate(_scripts)
     runs = [(run[1], run.start(), run.end()) for run in _SCRIPT_RUN.finditer(coded)]
@@ -102,7 +116,11 @@ def _mixes_scripts(text: str) -> bool:
 
 
 def is_garbled(text: str) -> bool:
-    if text.isascii():
-        return len(text) - len(text.encode().translate(None, _CONTROLS)) >= 4
+    # Most of a text is ordinary, and the rules need only be tried where the rest could meet them.
+    odd = text.encode(errors="replace").translate(None, _ORDINARY).decode()
+    if len(odd) < 3:
+        return False
     # One or two broken characters come from a reply that was cut in the middle of one.
-    return len(_BROKEN.findall(text)) >= 4 or len(_MISREAD.findall(text)) >= 4 or _mixes_scripts(text)
+    if len(_BROKEN.findall(odd)) >= 4 or (_MISREAD.search(odd) and len(_MISREAD.findall(text)) >= 4):
+        return True
+    return _count_scripts(odd) >= 3 and _mixes_scripts(text)

@@ -71,7 +71,7 @@ def test_each_broken_line_is_named_and_costs_only_itself(work):
     ("content", "cause"),
     [
         (b"", "it is empty"),
-        (gzip.compress(line().encode()), "compressed"),
+        (gzip.compress(line().encode(), mtime=0), "compressed"),
         (b"a,b\n1,2\n", "one JSON object on each line"),
         (b'{"text": "hi"}\n', "have the keys text"),
         (b"PAR1 and no more", "damaged"),

@@ -1,6 +1,7 @@
 """Finds the runs of words that spread through a sample, and grows each into the whole phrase that it is part of."""
 
 import re
+import sys
 from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -80,7 +81,8 @@ def _within_one_kind(sample: Sample, rise: Rise) -> Rise | None:
 
 def rises(sample: Sample) -> list[Rise]:
     """The clearest first, one for each set of rollouts."""
-    common = sample.common(lambda text: grams(tokens(text.written), _LENGTHS), _COMMON)
+    words_of = {text.written: list(map(sys.intern, tokens(text.written))) for text in sample.texts}
+    common = sample.common(lambda text: grams(words_of[text.written], _LENGTHS), _COMMON)
     # The words of loops and of garbled text are told of as those.
     wordy = sorted((each for each in common if not _EDGES.issuperset(each)), key=lambda it: (_letters(it), len(it), it))
     longest = {common[words] & ~sample.broken: words for words in wordy}

@@ -5,7 +5,7 @@ import itertools
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 from otel_rollout.analysis._findings.flags import flagged
@@ -38,8 +38,8 @@ def tokens(text: str) -> list[str]:
     return _TOKEN.findall(text.lower())
 
 
-def grams(words: Sequence[str], lengths: Iterable[int]) -> set[Gram]:
-    return set().union(*(zip(*(words[at:] for at in range(length)), strict=False) for length in lengths))
+def grams(words: Sequence[str], lengths: Iterable[int]) -> Iterator[Gram]:
+    return itertools.chain(*(zip(*(words[at:] for at in range(length)), strict=False) for length in lengths))
 
 
 def set_of(numbers: Iterable[int]) -> int:
@@ -98,19 +98,19 @@ class Sample:
         early, late = ([len(text.written) for text in self.members(each)] for each in (before, after))
         return max(sum(late) * len(early) / max(sum(early) * len(late), 1), 1) if len(late) >= 10 else 1
 
-    def common(self, traits_of: Callable[[Text], set[Key]], share: float) -> dict[Key, int]:
+    def common(self, traits_of: Callable[[Text], Iterable[Key]], share: float) -> dict[Key, int]:
         """The traits that this share of some window has, each with the set of all that have it."""
         wanted: set[Key] = set()
         for window in self.windows:
             counts: Counter[Key] = Counter()
             for text in (texts := self.members(window)):
-                counts.update(traits_of(text))
+                counts.update(set(traits_of(text)))
             fewest = max(share * len(texts), 3)
             wanted.update(trait for trait, count in counts.items() if count >= fewest)
         found = {trait: bytearray(len(self.texts) // 8 + 1) for trait in wanted}
         for at, text in enumerate(self.texts):
             byte, bit = at >> 3, 1 << (at & 7)
-            for trait in traits_of(text) & wanted:
+            for trait in wanted.intersection(traits_of(text)):
                 found[trait][byte] |= bit
         return {trait: int.from_bytes(bits, "little") for trait, bits in found.items()}
 
