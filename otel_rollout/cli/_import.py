@@ -11,14 +11,10 @@ from otel_rollout._base.settings import parse_run_id
 from otel_rollout._importing.importer import import_files
 from otel_rollout._journal.layout import RunError
 from otel_rollout.analysis._finding import counted
-from otel_rollout.cli._options import directory_option, json_option
+from otel_rollout.cli._options import directory_option, json_option, parsed_by
 from otel_rollout.cli._output import line, print_json, progress_bar
 
 _MOST_TOLD = 100
-
-
-def _run_id(text: str) -> str:
-    return parse_run_id(text.strip())
 
 
 def _numbers(text: str) -> list[float]:
@@ -32,13 +28,17 @@ def _numbers(text: str) -> list[float]:
 @click.argument("paths", nargs=-1, required=True, type=click.Path(exists=True, path_type=Path))
 @directory_option
 @click.option(
-    "--run", "run_id", metavar="ID", type=_run_id, help="The run to make or add to. Default: one named after the files."
+    "--run",
+    "run_id",
+    metavar="ID",
+    type=parsed_by(parse_run_id),
+    help="The run to make or add to. Default: one named after the files.",
 )
 @json_option
 @click.option(
     "--validation", is_flag=True, help="The dumps hold validation rollouts, as verl's validation_data_dir does."
 )
-@click.option("--weights", metavar="NUMBERS", type=_numbers, help="TRL's reward_weights, such as 1,0.5.")
+@click.option("--weights", metavar="NUMBERS", type=parsed_by(_numbers), help="TRL's reward_weights, such as 1,0.5.")
 def import_(
     paths: tuple[Path, ...],
     directory: Path,

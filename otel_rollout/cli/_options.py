@@ -27,6 +27,18 @@ def typed_text(argument: str) -> str:
     return argument.encode(errors="surrogateescape").decode(errors="replace")
 
 
+def parsed_by(parse: Callable[[str], Any]) -> Callable[[str], Any]:
+    """Older versions of click drop the message of a ValueError."""
+
+    def value(text: str) -> Any:
+        try:
+            return parse(text.strip())
+        except ValueError as error:
+            raise click.BadParameter(str(error)) from None
+
+    return value
+
+
 def reads_run(command: Command) -> Command:
     """Adds --dir and --run, and passes the run that they name as `run_dir`."""
 

@@ -22,6 +22,7 @@ from otel_rollout._delivery.wait import Delivery
 from otel_rollout._hooks.seen import SEEN_VARIABLE, read_seen
 from otel_rollout._journal.layout import RunDir
 from otel_rollout.cli._child import run_child
+from otel_rollout.cli._options import parsed_by
 
 
 def exporter_names(context: object, option: object, values: Sequence[str]) -> tuple[str, ...]:
@@ -47,7 +48,7 @@ def _why_no_spans(seen: dict[str, str]) -> Iterator[str]:
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.option("--exporter", "exporters", multiple=True, callback=exporter_names, help="otlp, mlflow, weave, ...")
 @click.option("--dir", "directory", type=click.Path(file_okay=False, path_type=Path), help="Where runs are kept.")
-@click.option("--run", "run_id", type=parse_run_id, metavar="ID", help="The run's id. Default: a new one.")
+@click.option("--run", "run_id", type=parsed_by(parse_run_id), metavar="ID", help="The run's id. Default: a new one.")
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
 def run(exporters: tuple[str, ...], directory: Path | None, run_id: str | None, command: tuple[str, ...]) -> None:
     """Run COMMAND with tracing on, passing on signals and its exit status."""

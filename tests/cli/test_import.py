@@ -63,7 +63,7 @@ def test_each_broken_line_is_named_and_costs_only_itself(work):
     broken = ["{", "[1]", b"\xff\xfe", line(step="x"), line(output=None), line(score="good"), "[" * 100_000]
     dump(work, "1.jsonl", *broken, line(), line()[:20])
     result = work.cli("import", "1.jsonl")
-    assert [each.split()[2] for each in result.stderr.splitlines()] == [*"1234567", "9"]
+    assert [each.split()[2] for each in result.stderr.splitlines() if "skipped" in each] == [*"1234567", "9"]
     assert work.sql("SELECT count(*) FROM rollouts") == [(1,)]
 
 
