@@ -1,4 +1,5 @@
 import re
+import shutil
 import sys
 
 import pytest
@@ -19,8 +20,9 @@ EXAMPLES = {
 
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_the_examples_run(work, name):
-    directory = STORED_RUN if "open_run" in EXAMPLES[name] else work.traces
-    assert "Traceback" not in work.call(sys.executable, "-c", EXAMPLES[name], OTEL_ROLLOUT_DIR=directory).stderr
+    if "open_run" in EXAMPLES[name]:
+        shutil.copytree(STORED_RUN, work.traces)
+    assert "Traceback" not in work.call(sys.executable, "-c", EXAMPLES[name], OTEL_ROLLOUT_DIR=work.traces).stderr
 
 
 def test_the_example_integration_traces_its_framework(work):
@@ -58,12 +60,12 @@ def test_links_lead_somewhere():
     assert not [link for link in links if not link.exists()]
 
 
-def test_every_variable_and_column_is_documented():
+def test_every_variable_and_column_is_documented(work):
     assert not [name for name in VARIABLES.values() if f"`{name}`" not in (ROOT / "docs/settings.md").read_text()]
     documented = dict(
         re.findall(r"^\| `(\w+)` \| `(\w+, .*)` \|$", (ROOT / "docs/analysis.md").read_text(), re.MULTILINE)
     )
-    with open_run(STORED_RUN) as run:
+    with open_run(shutil.copytree(STORED_RUN, work.traces)) as run:
         for view in VIEWS:
             columns = {row["column_name"] for row in run.sql(f'DESCRIBE "{view}"')}
             assert columns == {*documented[view].split(", "), "run_id", "experiment_name", "trial"}

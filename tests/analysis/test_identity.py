@@ -2,6 +2,7 @@
 
 import decimal
 import pathlib
+import shutil
 import signal
 import uuid
 
@@ -197,8 +198,8 @@ def test_a_trackers_config_is_recorded(captured):
     assert captured.one("config").input == {"lr": 0.1, "api_key": "[masked]"}
 
 
-def test_a_run_of_the_first_release_gets_the_new_views(work):
-    stored = ("--dir", ROOT / "tests/fixtures/format-1")
+def test_a_run_of_the_first_release_gets_the_new_views(work, tmp_path):
+    stored = ("--dir", shutil.copytree(ROOT / "tests/fixtures/format-1", tmp_path / "copy"))
     rows = work.json("sql", "SELECT attempt, superseded, fields, ref LIKE 'r1.%' AS ref FROM rollouts", *stored)
     assert rows == [{"attempt": 1, "superseded": False, "fields": "{}", "ref": True}] * 4
     assert {"role": "assistant", "text": "w3"} in work.json("sql", "SELECT role, text FROM messages", *stored)

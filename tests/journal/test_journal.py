@@ -86,8 +86,8 @@ def test_segments_rotate_keep_rollouts_whole_and_compact_without_loss(captured, 
         assert repr([span.whole() for span in read_compacted(host.segment(segment.name), "true")]) == repr(before)
 
 
-def test_a_stored_run_of_format_1_opens_whole():
-    with open_run(ROOT / "tests/fixtures/format-1") as run:
+def test_a_stored_run_of_format_1_opens_whole(tmp_path):
+    with open_run(shutil.copytree(ROOT / "tests/fixtures/format-1", tmp_path / "copy")) as run:
         rows = run.sql("SELECT step, sample_index, reward, advantage, outcome FROM rollouts ORDER BY start_ns")
         (first,) = run.sql("SELECT trace_id FROM rollouts ORDER BY start_ns LIMIT 1")
         assert run.trace(first["trace_id"]).transcript[-1] == {"role": "assistant", "content": "w3"}
@@ -100,8 +100,8 @@ def test_a_stored_run_of_format_1_opens_whole():
     ]
 
 
-def test_a_stored_run_of_format_2_opens_whole():
-    with open_run(ROOT / "tests/fixtures/format-2") as run:
+def test_a_stored_run_of_format_2_opens_whole(tmp_path):
+    with open_run(shutil.copytree(ROOT / "tests/fixtures/format-2", tmp_path / "copy")) as run:
         rollouts = run.sql("SELECT trace_id, step, reward, turns, outcome FROM rollouts ORDER BY start_ns")
         assert [[*row.values()][1:] for row in rollouts] == [[1, 1, 20, "ok"], [2, 1, 4, "ok"], [2, None, 0, "unknown"]]
         for row, repeats in zip(rollouts, (80, 2), strict=False):

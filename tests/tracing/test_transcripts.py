@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import shutil
 import threading
 import tracemalloc
 
@@ -222,8 +223,8 @@ def test_a_recorded_rollout_keeps_every_turn(captured):
     assert captured.one("episode").output == {"messages": [user("Q"), assistant("A"), user("Summary"), assistant("B")]}
 
 
-def test_a_run_of_format_1_has_messages():
-    with open_run(ROOT / "tests/fixtures/format-1") as run:
+def test_a_run_of_format_1_has_messages(tmp_path):
+    with open_run(shutil.copytree(ROOT / "tests/fixtures/format-1", tmp_path / "copy")) as run:
         first = run.trace(run.sql("SELECT trace_id FROM rollouts ORDER BY start_ns")[0]["trace_id"])
     assert [(row["role"], row["text"]) for row in message_rows(first)][-1] == ("assistant", "w3")
 
