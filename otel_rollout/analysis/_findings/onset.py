@@ -27,11 +27,9 @@ def _length_explains(before: float, after: float, length_ratio: float) -> bool:
 
 
 def _comes_with_length(sample: Sample, rise: Rise) -> bool:
-    early, late = ([len(text.written) for text in sample.members(each)] for each in (rise.before, rise.after))
-    ratio = sum(late) * len(early) / max(sum(early) * len(late), 1)
     # One that was never seen may just have been too rare for the sample.
-    share = ((rise.having & rise.before).bit_count() + 1) / (len(early) + 1)
-    return _length_explains(share, share_of(rise.having, rise.after), ratio)
+    share = ((rise.having & rise.before).bit_count() + 1) / (rise.before.bit_count() + 1)
+    return _length_explains(share, share_of(rise.having, rise.after), sample.length_ratio(rise.before, rise.after))
 
 
 def _measured(series: Series, phrase: Phrase, last_step: int) -> Finding | None:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable
 
 from otel_rollout.analysis._findings.phrases import ENOUGH_EVIDENCE, Rise
-from otel_rollout.analysis._findings.sample import Sample, evidence_of_rise, share_of
+from otel_rollout.analysis._findings.sample import Sample, evidence_of_rise, overlap, share_of
 from otel_rollout.analysis._findings.series import prompts_repeat
 
 _ENOUGH_WITHIN = 14
@@ -43,8 +43,7 @@ def _enough(part: float) -> float:
 
 def goes_with(rise: Rise, known: int) -> bool:
     """Whether it rose only as the known set did."""
-    is_same_set = (rise.having & known).bit_count() >= 0.7 * (rise.having | known).bit_count()
-    return is_same_set or not _holds_within(rise, [known, ~known])
+    return overlap(rise.having, known, 0.7) or not _holds_within(rise, [known, ~known])
 
 
 class PromptMix:
@@ -70,9 +69,8 @@ class PromptMix:
             self._culprits.append(kinds)
             return True
         # Where whole groups have it or lack it, it belongs to their prompts, even if we cannot say to which.
-        return (self._sample.likeness(rise.having, rise.among) or 0) > _FOLLOWS_PROMPT and not self._is_in_one_old_kind(
-            rise
-        )
+        likeness = self._sample.likeness(rise.having, rise.among) or 0
+        return likeness > _FOLLOWS_PROMPT and not self._is_in_one_old_kind(rise)
 
     def _pool_was_replaced(self, rise: Rise) -> bool:
         groups = self._sample.series.groups.values()

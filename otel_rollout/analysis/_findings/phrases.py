@@ -12,6 +12,7 @@ from otel_rollout.analysis._findings.sample import (
     Sample,
     evidence_of_rise,
     grams,
+    overlap,
     set_of,
     share_of,
     tokens,
@@ -92,11 +93,8 @@ def rises(sample: Sample) -> list[Rise]:
 
 def most_telling(rise: Rise, others: list[Rise]) -> Rise:
     """A line with a changing value in it spreads as several runs of words. Its name says more than its brackets."""
-
-    def goes_with_it(other: Rise) -> bool:
-        return (other.having & rise.having).bit_count() >= _AGREEMENT * (other.having | rise.having).bit_count()
-
-    return max(filter(goes_with_it, others), key=lambda each: _letters(each.words))
+    alike = (other for other in others if overlap(other.having, rise.having, _AGREEMENT))
+    return max(alike, key=lambda each: _letters(each.words))
 
 
 def _letters(words: Gram) -> int:

@@ -93,10 +93,13 @@ class Sample:
     def members(self, chosen: int) -> list[Text]:
         return [text for text, bit in zip(self.texts, bin(chosen)[:1:-1], strict=False) if bit == "1"]
 
+    def length_ratio(self, before: int, after: int) -> float:
+        early, late = ([len(text.written) for text in self.members(each)] for each in (before, after))
+        return sum(late) * len(early) / max(sum(early) * len(late), 1)
+
     def stretch(self, before: int, after: int) -> float:
         """How many times longer the later texts are, which gives any word more room to appear in. At least 1."""
-        early, late = ([len(text.written) for text in self.members(each)] for each in (before, after))
-        return max(sum(late) * len(early) / max(sum(early) * len(late), 1), 1) if len(late) >= 10 else 1
+        return max(self.length_ratio(before, after), 1) if after.bit_count() >= 10 else 1
 
     def common(self, traits_of: Callable[[Text], Iterable[Key]], share: float) -> dict[Key, int]:
         """The traits that this share of some window has, each with the set of all that have it."""
@@ -145,6 +148,11 @@ class Sample:
 
 def share_of(chosen: int, among: int) -> float:
     return (chosen & among).bit_count() / (among.bit_count() or 1)
+
+
+def overlap(one: int, other: int, share: float) -> bool:
+    """Whether this share of the rollouts in either set are in both."""
+    return (one & other).bit_count() >= share * (one | other).bit_count()
 
 
 def _log_likelihood(count: int, total: float) -> float:
