@@ -34,6 +34,10 @@ def literal(value: object) -> str:
     return "'" + str(value).replace("'", "''") + "'"
 
 
+def shortened(text: str, characters: int) -> str:
+    return f"if(length({text}) > {characters}, left({text}, {characters - 1}) || '…', {text})"
+
+
 def file_list(paths: Iterable[Path]) -> str:
     # DuckDB expands wildcards in file names, and would read `lr=0.1/` in a path as a column.
     names = ("".join(f"[{char}]" if char in "*?[" else char for char in str(path)) for path in paths)

@@ -10,7 +10,7 @@ from typing import Any
 
 from otel_rollout._journal.layout import RunDir, RunError, list_runs
 from otel_rollout._journal.sql import literal
-from otel_rollout._viewer.index import NotFound, Stored, connect
+from otel_rollout._viewer.index import Index, NotFound, Stored, connect
 from otel_rollout._viewer.jobs import Job, Limits
 from otel_rollout._viewer.queries import listing, overview, related
 from otel_rollout._viewer.queries.listing import Filters, one
@@ -75,6 +75,10 @@ class Api:
             each.close()
         return run
 
+    def _index_and_labels(self, run_id: str) -> tuple[Index, str]:
+        index = (watched := self._run(run_id)).snapshot().index
+        return index, watched.labels.table(index)
+
     def runs(self, query: Filters) -> list[Row]:
         """As `otel-rollout runs --json` gives them."""
         return self._descriptions()
@@ -94,8 +98,7 @@ class Api:
         return snapshot.kept("overview", lambda: overview.overview(snapshot.index))
 
     def choices(self, query: Filters, run: str) -> Row:
-        index = (watched := self._run(run)).snapshot().index
-        return overview.choices(index, watched.labels.table(index))
+        return overview.choices(*self._index_and_labels(run))
 
     def split(self, query: Filters, run: str) -> Any:
         snapshot, field = self._run(run).snapshot(), one(query, "by")
@@ -133,7 +136,7 @@ class Api:
         while not (job.files or job.done.wait(0.02)) and time.monotonic() < deadline:
             pass
         if job.error:
-            raise RunError(job.error.replace("-F searches", "without Regex it searches"))
+            raise RunError(job.error)
         return job
 
     def rollouts(self, query: Filters, run: str) -> Row:
@@ -155,16 +158,16 @@ class Api:
     def _stored(self, run: str, trace: str) -> tuple[Stored, Row | None]:
         if not re.fullmatch("[0-9a-f]{32}", trace):
             raise NotFound(f"A trace id has 32 hex digits, unlike {trace[:40]!r}.")
-        index = (watched := self._run(run)).snapshot().index
-        row = next(iter(rows_of_traces(index, {trace}, watched.labels.table(index))), None)
+        index, labels = self._index_and_labels(run)
+        row = next(iter(rows_of_traces(index, {trace}, labels)), None)
         return index.read(trace, is_settled=row is not None and row["outcome"] not in UNFINISHED), row
 
     def rollout(self, query: Filters, run: str, trace: str) -> Row:
         stored, row = self._stored(run, trace)
-        index = (watched := self._run(run)).snapshot().index
-        labels = index.query(f"FROM {watched.labels.table(index)} WHERE trace_id = {literal(trace)} ORDER BY name")
+        index, labels = self._index_and_labels(run)
+        found = index.query(f"FROM {labels} WHERE trace_id = {literal(trace)} ORDER BY name")
         page = rollout_page(stored.trace, row, backend_links(index.run_dir, stored.trace))
-        return page | {"labels": {label["name"]: label["value"] for label in labels}}
+        return page | {"labels": {label["name"]: label["value"] for label in found}}
 
     def tokens(self, query: Filters, run: str, trace: str) -> Row:
         return token_view(self._stored(run, trace)[0].trace, self._spelling)
@@ -173,12 +176,12 @@ class Api:
         return span_details(self._stored(run, trace)[0].trace, span)
 
     def group(self, query: Filters, run: str, trace: str) -> Row:
-        index = (watched := self._run(run)).snapshot().index
-        return related.group_of(index, trace, watched.labels.table(index))
+        index, labels = self._index_and_labels(run)
+        return related.group_of(index, trace, labels)
 
     def prompt(self, query: Filters, run: str, trace: str) -> Row:
-        index = (watched := self._run(run)).snapshot().index
-        return related.prompt_of(index, trace, watched.labels.table(index))
+        index, labels = self._index_and_labels(run)
+        return related.prompt_of(index, trace, labels)
 
     def set_labels(self, query: Filters, run: str, trace: str, body: Any) -> Row:
         if not (isinstance(body, dict) and body and all(isinstance(value, str) for value in body.values())):

@@ -3,11 +3,11 @@
 import time
 from pathlib import Path
 
-from otel_rollout._journal.sql import literal
+from otel_rollout._journal.sql import literal, shortened
 from otel_rollout.analysis._database import Database, Row
 from otel_rollout.analysis._findings.series import make_facts
 from otel_rollout.analysis._queries.summary import phase_times, step_key, summarise
-from otel_rollout.analysis._views import SET_NAME
+from otel_rollout.analysis._views import PROMPT_CHARACTERS, SET_NAME
 
 # Experiments and Tune trials that share a run each count their own steps.
 SERIES = "concat_ws(' / ', experiment_name, trial)"
@@ -35,8 +35,8 @@ def _added(has_texts: bool) -> dict[str, str]:
     order = f"{SERIES}, step, validate, {SET_NAME}, attempt, sample_index, group_id, rollout_n, start_ns, rowid"
     flags = "SELECT trace_id, list_sort(list(name)) AS flags FROM flags GROUP BY ALL"
     # An open rollout's prompt is in a payload, which the views lack while its segment is being written.
-    asked = """
-        SELECT trace_id, if(length(asked) > 200, left(asked, 199) || '…', nullif(asked, '')) AS asked
+    asked = f"""
+        SELECT trace_id, nullif({shortened("asked", PROMPT_CHARACTERS)}, '') AS asked
         FROM _texts WHERE trace_id IN (SELECT trace_id FROM viewer.unfinished)"""
     return {
         "added_row": f"SELECT (row_number() OVER (ORDER BY {order}))::INTEGER AS row FROM viewer.plain ORDER BY rowid",

@@ -2,7 +2,7 @@
 
 from otel_rollout._base import keys
 from otel_rollout._base.fields import OUR_KEYS, OUR_PREFIXES
-from otel_rollout._journal.sql import literal
+from otel_rollout._journal.sql import literal, shortened
 from otel_rollout._journal.table import INPUT, OUTPUT, SHARING_COLUMNS
 
 FAILED = "outcome IN ('error', 'cancelled', 'interrupted')"
@@ -204,10 +204,10 @@ def _among(names: tuple[str, ...]) -> str:
 
 _IS_OURS = " OR ".join([_among(OUR_KEYS), *(f"starts_with(entry.key, {literal(each)})" for each in OUR_PREFIXES)])
 FIELDS = _attributes_where(f"NOT ({_IS_OURS})")
-_PROMPT_CHARACTERS = 200
+PROMPT_CHARACTERS = 200
 
 
-def prompt_of(payload: str, characters: int = _PROMPT_CHARACTERS) -> str:
+def prompt_of(payload: str, characters: int = PROMPT_CHARACTERS) -> str:
     """The first user message in a span's input, or the input itself if that is text."""
     valid = f"(CASE WHEN json_valid({payload}) THEN {payload} END)"
     said = f"""[message FOR message IN json_extract({valid}, '$.messages[*]')
@@ -216,7 +216,7 @@ def prompt_of(payload: str, characters: int = _PROMPT_CHARACTERS) -> str:
     content = f"json_extract_string({said}, '$.content')"
     bare = f"CASE WHEN json_type({valid}) = 'VARCHAR' THEN json_extract_string({valid}, '$') END"
     text = f"coalesce({parts}, {content}, {bare}, json_extract_string({valid}, '$.prompt'))"
-    return f"[if(length(it) > {characters}, left(it, {characters - 1}) || '…', it) FOR it IN [{text}]][1]"
+    return f"[{shortened('it', characters)} FOR it IN [{text}]][1]"
 
 
 def rollouts(directory_literal: str) -> str:

@@ -41,7 +41,8 @@ def search_text(task: Task, run: Path, path: Path, about: Row, cache: Path, want
     """Each file that it adds is a part of a selection. `cache` is for a run that cannot be written to."""
     index = Index(connect(task.folder, _MEGABYTES), RunDir(run), path, about)
     is_regex = bool(wanted["regex"])
-    pattern = pattern_sql(index, wanted["text"], is_fixed=not is_regex, ignores_case=not is_regex)
+    hint = "without Regex it searches for plain text"
+    pattern = pattern_sql(index, wanted["text"], is_fixed=not is_regex, ignores_case=not is_regex, hint=hint)
     by_role = {"": "true", "model": "role = 'assistant' AND source = 'policy'", "judge": "source = 'judge'"}
     chosen = by_role.get(wanted["role"], f"role = {literal(wanted['role'])} AND source = 'policy'")
     views = TranscriptViews(index, cache)

@@ -9,13 +9,13 @@ from functools import partial
 from typing import Any
 
 from otel_rollout._journal.layout import RunError
-from otel_rollout._journal.sql import literal
+from otel_rollout._journal.sql import literal, shortened
 from otel_rollout.analysis._database import Database, Row
 from otel_rollout.analysis._findings.series import make_facts
 from otel_rollout.analysis._queries.summary import field_named
+from otel_rollout.analysis._views import PROMPT_CHARACTERS
 
 _MOVED = 10
-_PROMPT_CHARACTERS = 200
 
 
 def _t_975(freedom: int) -> float:
@@ -49,8 +49,7 @@ def _by_prompt(run: Database, chosen: str, field: str | None) -> dict[str, Row]:
     rows = run.query(f"""
         SELECT prompt_key, avg(reward) AS reward, count(*) AS rollouts, min(sample_index) AS sample_index,
                max((coalesce(step, 0), trace_id))[2] AS trace_id, mode(value ORDER BY value) AS value,
-               any_value(if(length(asked) > {_PROMPT_CHARACTERS}, left(asked, {_PROMPT_CHARACTERS - 1}) || '…',
-                            nullif(asked, ''))) AS prompt
+               any_value(nullif({shortened("asked", PROMPT_CHARACTERS)}, '')) AS prompt
         FROM _facts LEFT JOIN _texts USING (trace_id)
         LEFT JOIN (FROM _fields WHERE field = {literal(field or "")}) USING (trace_id)
         WHERE reward IS NOT NULL AND prompt_key IS NOT NULL AND {chosen} GROUP BY prompt_key""")

@@ -16,15 +16,15 @@ SEARCHED = f"concat_ws(chr(10), reasoning, nullif(text, ''), {_CALLS})"
 _PLACE = "trace_id, step, sample_index, rollout_n, validate, thread, position, source, role"
 
 
-def pattern_sql(run: Reader, pattern: str, is_fixed: bool, ignores_case: bool) -> str:
-    """The arguments that DuckDB's regular expression functions take after the text."""
+def pattern_sql(run: Reader, pattern: str, is_fixed: bool, ignores_case: bool, hint: str) -> str:
+    """What DuckDB's regular expression functions take after the text. `hint` ends the error for a bad pattern."""
     quoted = f"regexp_escape({sql.literal(pattern)})" if is_fixed else sql.literal(pattern)
     found = f"'(?m{'i' * ignores_case})' || {quoted}"
     try:
         run.query(f"SELECT regexp_matches('', {found})")
     except sql.DatabaseError as error:
         cause = str(error).removeprefix("Invalid Input Error: ").replace(f"(?m{'i' * ignores_case})", "")
-        raise RunError(f"this is no regular expression ({cause}); -F searches for plain text") from None
+        raise RunError(f"this is no regular expression ({cause}); {hint}") from None
     return found
 
 
@@ -40,7 +40,7 @@ def search(
     limit: int | None = None,
 ) -> dict[str, Any]:
     """The matching messages, and the share of each step's rollouts that have one. Superseded rollouts are left out."""
-    wanted = pattern_sql(run, pattern, is_fixed, ignores_case)
+    wanted = pattern_sql(run, pattern, is_fixed, ignores_case, hint="-F searches for plain text")
     in_step = "true" if step is None else f"step = {step:d}"
     given = {"role": role and ROLES.get(role, role), "source": source}
     chosen = " AND ".join([in_step, *(f"{name} = {sql.literal(value)}" for name, value in given.items() if value)])
