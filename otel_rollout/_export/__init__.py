@@ -11,8 +11,8 @@ from otel_rollout._export.retry import cut_to_fit
 from otel_rollout._export.sdk_spans import to_readable
 from otel_rollout._journal.files import FileLock
 from otel_rollout._journal.span_record import STATUS_OK, SpanRecord, storable
+from otel_rollout._payload.number_lists import non_finite_name
 from otel_rollout._payload.secrets import MASK, remember_credential, without_url_credentials
-from otel_rollout._payload.walk import non_finite_name
 
 __all__ = [
     "MASK",

@@ -11,8 +11,7 @@ from opentelemetry.trace import Link, SpanContext, SpanKind, Status, StatusCode,
 from otel_rollout._base import keys
 from otel_rollout._journal.span_record import SpanRecord, restore_numbers, storable
 from otel_rollout._payload.content_filter import ContentFilter
-from otel_rollout._payload.json_text import JsonText
-from otel_rollout._payload.walk import clean_text
+from otel_rollout._payload.json_text import JsonText, clean_text
 
 
 def span_context(trace_id: str, span_id: str) -> SpanContext:

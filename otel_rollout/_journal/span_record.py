@@ -9,8 +9,9 @@ import orjson
 
 from otel_rollout._base import keys
 from otel_rollout._base.interruptions import reraise_interruption
+from otel_rollout._payload.json_text import clean_text
+from otel_rollout._payload.number_lists import non_finite_name
 from otel_rollout._payload.pieces import Pieces, expand
-from otel_rollout._payload.walk import clean_text, non_finite_name
 
 STATUS_UNSET, STATUS_OK, STATUS_ERROR = 0, 1, 2
 

@@ -8,10 +8,9 @@ import orjson
 from otel_rollout._base import keys
 from otel_rollout._base.interruptions import ignoring
 from otel_rollout._payload.encoder import MASK_FAILED, Encoder
-from otel_rollout._payload.json_text import JsonText, SharedJson
+from otel_rollout._payload.json_text import JsonText, SharedJson, clean_text
 from otel_rollout._payload.secrets import MASK
 from otel_rollout._payload.shapes import KEPT, LISTED
-from otel_rollout._payload.walk import clean_text
 
 # Keys whose text says what a span is, and not what the task was.
 _STRUCTURAL = frozenset(

@@ -9,13 +9,14 @@ import orjson
 from otel_rollout._base.interruptions import reraise_interruption
 from otel_rollout._base.log import warn_once
 from otel_rollout._payload import budget
+from otel_rollout._payload.base_walk import TooBig
 from otel_rollout._payload.history import History
 from otel_rollout._payload.json_text import CutJsonText, JsonText, Payload, SharedJson
 from otel_rollout._payload.secrets import SecretKeys
 from otel_rollout._payload.sharing_walk import SharingWalk
 from otel_rollout._payload.small_values import small_json
 from otel_rollout._payload.truncation import TEXT, LongField, share_out
-from otel_rollout._payload.walk import TooBig, Walk
+from otel_rollout._payload.walk import Walk
 
 MASK_FAILED = "[not recorded: the mask function failed]"
 _USUAL_LIMIT = 8 << 20

@@ -6,6 +6,11 @@ from otel_rollout._payload.images import Image
 from otel_rollout._payload.pieces import MARK, TEXT, Pieces, Pool, expand
 
 
+def clean_text(text: str) -> str:
+    """Spell out lone surrogates, which no backend can store."""
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
+
+
 class JsonText(str):
     """Valid JSON on one line, which the journal stores without escaping it again."""
 

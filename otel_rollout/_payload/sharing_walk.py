@@ -10,7 +10,8 @@ from otel_rollout._payload import arrays, images
 from otel_rollout._payload.history import History, Match, Sequence, same
 from otel_rollout._payload.pieces import LIST, TEXT, Pool
 from otel_rollout._payload.snapshots import UNEQUAL, snapshot
-from otel_rollout._payload.walk import OVERLAP, Walk
+from otel_rollout._payload.text_walk import OVERLAP
+from otel_rollout._payload.walk import Walk
 
 # Shorter lists are cheaper to write again than to refer to.
 MANY_NUMBERS = 512

@@ -7,8 +7,7 @@ from otel_rollout._base import keys
 from otel_rollout._base.guard import keep_from_training
 from otel_rollout._messages import SpanData, engine_output_as_data
 from otel_rollout._messages.rollout_threads import GENERATED_IDS
-from otel_rollout._payload.json_text import JsonText, Payload
-from otel_rollout._payload.walk import clean_text
+from otel_rollout._payload.json_text import JsonText, Payload, clean_text
 from otel_rollout._runtime import lifecycle
 from otel_rollout._runtime.decoder import DecodedText
 from otel_rollout._runtime.recorder import Recorder, State

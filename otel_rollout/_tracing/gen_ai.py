@@ -6,7 +6,7 @@ from otel_rollout._base import keys
 from otel_rollout._messages import count_tokens, read_request, read_usage
 from otel_rollout._messages.prompts import ID_ARGUMENTS, REQUEST_ARGUMENTS
 from otel_rollout._messages.values import first, members, string
-from otel_rollout._payload.walk import clean_text
+from otel_rollout._payload.json_text import clean_text
 from otel_rollout._tracing.tokens import token_list, without_padding
 from otel_rollout._tracing.values import field_of
 

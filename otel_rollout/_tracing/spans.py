@@ -19,8 +19,7 @@ from otel_rollout._base import keys
 from otel_rollout._base.guard import guarded, keep_from_training
 from otel_rollout._payload.content_filter import FilteredText
 from otel_rollout._payload.history import History
-from otel_rollout._payload.json_text import JsonText, Payload, SharedJson
-from otel_rollout._payload.walk import clean_text
+from otel_rollout._payload.json_text import JsonText, Payload, SharedJson, clean_text
 from otel_rollout._runtime import lifecycle
 from otel_rollout._runtime.otel_private import SPAN_KEY, LazySpan
 from otel_rollout._runtime.recorder import Recorder

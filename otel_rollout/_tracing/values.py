@@ -13,8 +13,8 @@ from otel_rollout._base.interruptions import reraise_interruption
 from otel_rollout._payload import arrays
 from otel_rollout._payload.content_filter import ContentFilter
 from otel_rollout._payload.encoder import Encoder
+from otel_rollout._payload.json_text import clean_text
 from otel_rollout._payload.secrets import MASK, SecretKeys
-from otel_rollout._payload.walk import clean_text
 
 _ATTRIBUTE_LIMIT = 64_000
 

@@ -18,8 +18,8 @@ from otel_rollout._journal.layout import HostDir, RunError, Segment
 from otel_rollout._journal.record_writer import RecordWriter, launch_for
 from otel_rollout._journal.span_record import SpanRecord
 from otel_rollout._journal.sql import literal
+from otel_rollout._payload.json_text import clean_text
 from otel_rollout._payload.secrets import SecretKeys
-from otel_rollout._payload.walk import clean_text
 from otel_rollout._shipper.sender import Sender
 from otel_rollout.analysis._database import Database
 from otel_rollout.analysis._trace import Trace

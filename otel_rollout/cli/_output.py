@@ -19,7 +19,7 @@ from rich.table import Table
 from rich.text import Text
 
 from otel_rollout._base.log import printable
-from otel_rollout._payload.walk import non_finite_name
+from otel_rollout._payload.number_lists import non_finite_name
 
 _PROGRESS_LINE_S = 5
 
