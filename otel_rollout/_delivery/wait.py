@@ -90,10 +90,13 @@ class Delivery:
             self._pause()
             self._count_closings()
 
-    def _pause(self) -> None:
+    def _keep_shippers_running(self) -> None:
         if time.monotonic() - self._shippers_checked_at > 0.5:
             self._shippers_checked_at = time.monotonic()
             self._without_shipper = {each.id for each in self._launches if not self._starter.keep_running(each)}
+
+    def _pause(self) -> None:
+        self._keep_shippers_running()
         time.sleep(_POLL_S)
 
     def _count_closings(self) -> None:
@@ -137,6 +140,8 @@ class Delivery:
     def _wait_for_working_backends(self, deadline: float) -> None:
         next_word = time.monotonic() + 5
         self._await_closings(deadline)
+        if self._behind():  # a launch that has no shipper yet would look like one whose backend is down
+            self._keep_shippers_running()
         while time.monotonic() < deadline:
             if not (working := [each for each in self._moving() if each.is_worth_waiting_at_exit()]):
                 break

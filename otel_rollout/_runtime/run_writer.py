@@ -164,11 +164,13 @@ class RunWriter:
                 write_json_if_first(file, cursor)
             self._deleted_spans += writer.restore()
             writer.show_life(self.dropped)
-        notices.post(
-            self.host,
-            f"{self.run.path} was deleted during training and is made again. Spans in files that were still open are "
-            "restored. Earlier ones are gone from the run, and backends have only those that had been delivered",
-        )
+            # Under the lock, so that a process which is exiting meanwhile finds the notice.
+            notices.post(
+                self.host,
+                f"{self.run.path} was deleted during training and is made again. Spans in files that were still open "
+                "are restored. Earlier ones are gone from the run, and backends have only those that had been "
+                "delivered",
+            )
         notices.relay(self.host)
         if self._plan.ships:
             self._starter.keep_running(self.launch)

@@ -83,6 +83,29 @@ def test_a_run_that_is_deleted_during_training_is_made_again(work, receiver, the
     assert (work.traces / ".gitignore").exists()
 
 
+def test_exit_delivers_and_tells_when_it_overtakes_the_thread_that_restores_a_run(work, receiver):
+    result = work.python("""
+        import shutil, threading
+        from otel_rollout._delivery import notices
+        relay, restored = notices.relay, threading.Event()
+
+        def stall_after_restoring(host, *shipper_ids):
+            if not shipper_ids:
+                restored.set(), time.sleep(60)
+            relay(host, *shipper_ids)
+
+        notices.relay = stall_after_restoring
+        op = rollout_trace_op(abs)
+        op(1), flush()
+        os.rename("rollout_traces", "gone"), shutil.rmtree("gone", ignore_errors=True)
+        restored.wait(60)
+        op(2)
+    """)
+    (told,) = notices(result.stderr)
+    assert "was deleted during training and is made again" in told
+    assert {span.output for span in receiver.spans} == {1, 2}
+
+
 def test_flush_is_false_when_closed_files_were_deleted(work):
     result = work.record("""
         import shutil
