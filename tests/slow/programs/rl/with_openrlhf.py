@@ -71,12 +71,18 @@ def write_files():
 
 
 def train():
+    import torch
     from openrlhf.trainer.ppo_trainer import PPOTrainer
     from openrlhf.trainer.ray.vllm_engine import RolloutRayActor
     from openrlhf.utils.config import hierarchize
     from openrlhf.utils.deepspeed import DeepspeedStrategy
 
-    strategy, model = DeepspeedStrategy(args=hierarchize(argparse.Namespace(**SETTINGS))), stock.model_folder()
+    class SeededStrategy(DeepspeedStrategy):
+        def setup_dataloader(self, *args, **kwargs):
+            torch.manual_seed(0)  # OpenRLHF shuffles the prompts in its trainer's process, which it does not seed
+            return super().setup_dataloader(*args, **kwargs)
+
+    strategy, model = SeededStrategy(args=hierarchize(argparse.Namespace(**SETTINGS))), stock.model_folder()
     engine = RolloutRayActor.remote(model=model, agent_func_path=str(PARTS / "agent.py"), num_gpus=0)
     trainer = PPOTrainer.remote(model, strategy, Policy(), None, None, None, [engine], max_len=200)
     ray.get(trainer.fit.remote())
