@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from otel_rollout._base import keys
 from otel_rollout._journal import sql
+from otel_rollout._journal.damage import Damage
 from otel_rollout._journal.files import FileLock
 from otel_rollout._journal.formats import close_open_spans, compacted_format, open_raw
 from otel_rollout._journal.layout import RunDir, RunError
@@ -39,7 +40,7 @@ class ImportedRun:
         known: set[int] = set()
         for segment in (segment for host in self.run.hosts() for segment in host.segments()):
             if segment.compacted:
-                rows = sql.select([segment.path], "trace_id || span_id", "true")
+                rows = sql.select_undamaged([segment], "trace_id || span_id", "true", Damage())
                 known.update(int(ids, 16) for (ids,) in rows)
             else:
                 with open_raw(segment) as reader:

@@ -106,7 +106,7 @@ class CompactedBatches:
         from otel_rollout._journal.sql import select
 
         last, total = position, 0
-        for at, size in sorted(select([self._segment.path], "position, payload_bytes", f"position >= {position}")):
+        for at, size in sorted(select([self._segment], "position, payload_bytes", f"position >= {position}")):
             last, total = at, total + size + 3000
             if total >= _READ_AHEAD_BYTES:
                 break

@@ -10,6 +10,7 @@ from typing import Any
 
 import duckdb
 
+from otel_rollout._journal.columns import column_types
 from otel_rollout._journal.damage import Damage, DamagedSegment
 from otel_rollout._journal.layout import Segment
 
@@ -73,55 +74,70 @@ def background_connection() -> Iterator[duckdb.DuckDBPyConnection]:
             raise
 
 
-def may_be_damage(error: Exception) -> bool:
+def _may_be_damage(error: Exception) -> bool:
     return not isinstance(error, _NOT_DAMAGE) and "Too many open files" not in str(error)
 
 
-def is_damaged(path: Path, json_columns: Sequence[str] = ("attributes", "details", "resource")) -> bool:
-    """Reads the whole file, so it is asked only after a query has failed."""
-    texts = " AND ".join(f"json_valid({name})" for name in json_columns) or "true"
+def _is_damaged(segment: Segment, reads_rows: bool = True) -> bool:
+    """Reading the rows is dear, so it is asked only after a query has failed."""
+    file = f"read_parquet({file_list([segment.path])})"
+    valid = "json_valid(attributes) AND json_valid(details) AND json_valid(resource)"
     try:
         with background_connection() as connection:
-            query = f"SELECT bool_and({texts}), max(hash(COLUMNS(*))) FROM read_parquet({file_list([path])})"
-            return connection.execute(query).fetchall()[0][0] is False
+            found = {(name, kind) for name, kind, *_ in connection.execute(f"DESCRIBE FROM {file}").fetchall()}
+            if not column_types(segment.format).items() <= found:
+                return True
+            query = f"SELECT bool_and({valid}), max(hash(COLUMNS(*))) FROM {file}"
+            return reads_rows and connection.execute(query).fetchall()[0][0] is False
     except (duckdb.Error, UnicodeError) as error:
-        return may_be_damage(error) and path.exists()
+        return _may_be_damage(error) and segment.path.exists()
+
+
+def damaged_among(segments: Sequence[Segment], error: Exception) -> list[Segment]:
+    """The files that explain why a query of these segments failed."""
+    if isinstance(error, duckdb.BinderException):
+        # Mostly a fault of the query. But DuckDB takes the columns from the first file, where one may be damaged.
+        firsts = {segment.format: segment for segment in reversed(segments)}
+        is_suspect = any(_is_damaged(segment, reads_rows=False) for segment in firsts.values())
+    else:
+        is_suspect = _may_be_damage(error)
+    return list(filter(_is_damaged, segments)) if is_suspect else []
 
 
 @contextlib.contextmanager
-def _blaming(paths: Sequence[Path]) -> Iterator[None]:
+def _selected(segments: Sequence[Segment], columns: str, condition: str) -> Iterator[duckdb.DuckDBPyConnection]:
+    files = file_list(segment.path for segment in segments)
     try:
-        yield
+        with background_connection() as connection:
+            yield connection.execute(f"SELECT {columns} FROM read_parquet({files}) WHERE {condition}")
     except (duckdb.Error, UnicodeError) as error:
-        if may_be_damage(error) and any(map(is_damaged, paths)):
+        if damaged_among(segments, error):
             raise DamagedSegment from error
         raise
 
 
-def select(paths: Sequence[Path], columns: str, condition: str) -> list[Any]:
+def select(segments: Sequence[Segment], columns: str, condition: str) -> list[Any]:
     """Raises DamagedSegment if one of the files is at fault."""
-    with _blaming(paths), background_connection() as connection:
-        query = f"SELECT {columns} FROM read_parquet({file_list(paths)}) WHERE {condition}"
-        return connection.execute(query).fetchall()
+    with _selected(segments, columns, condition) as result:
+        return result.fetchall()
 
 
-def select_one_by_one(path: Path, columns: str, condition: str, take: Callable[[Any], None]) -> None:
+def select_one_by_one(segment: Segment, columns: str, condition: str, take: Callable[[Any], None]) -> None:
     """For rows that are too large to hold together."""
-    with _blaming([path]), background_connection() as connection:
-        result = connection.execute(f"SELECT {columns} FROM read_parquet({file_list([path])}) WHERE {condition}")
+    with _selected([segment], columns, condition) as result:
         while row := result.fetchone():
             take(row)
 
 
 def select_undamaged(segments: Sequence[Segment], columns: str, condition: str, damage: Damage) -> list[Any]:
     try:
-        return select([segment.path for segment in segments], columns, condition) if segments else []
+        return select(segments, columns, condition) if segments else []
     except DamagedSegment:
-        damaged = [segment for segment in segments if is_damaged(segment.path)]
+        damaged = list(filter(_is_damaged, segments))
     for segment in damaged:
         damage.add_file(segment)
-    paths = [segment.path for segment in segments if segment not in damaged]
-    return select(paths, columns, condition) if paths else []
+    whole = [segment for segment in segments if segment not in damaged]
+    return select(whole, columns, condition) if whole else []
 
 
 def in_traces(trace_ids: set[str]) -> str:

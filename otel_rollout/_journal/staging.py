@@ -11,6 +11,7 @@ import orjson
 
 from otel_rollout._base import keys
 from otel_rollout._journal import table
+from otel_rollout._journal.columns import PROMOTED
 from otel_rollout._journal.span_record import SpanRecord, dump_json
 from otel_rollout._payload.pieces import MARK, expand, piece_or_mark, references, runs_of
 
@@ -26,7 +27,7 @@ def _reward_parts(attributes: dict[str, Any]) -> dict[str, Any]:
 
 
 def _carried(span: SpanRecord) -> list[str]:
-    return [repr(span.attributes.get(table.PROMOTED[name][0])) for name in table.CARRIED]
+    return [repr(span.attributes.get(PROMOTED[name][0])) for name in table.CARRIED]
 
 
 class _TracePieces:

@@ -67,8 +67,7 @@ class Database:
         try:
             return action()
         except (sql.DatabaseError, UnicodeError) as error:
-            segments = [each for _, each in self._segments.values() if each.compacted and sql.may_be_damage(error)]
-            damaged = [segment for segment in segments if sql.is_damaged(segment.path)]
+            damaged = sql.damaged_among([each for _, each in self._segments.values() if each.compacted], error)
             if not damaged:
                 raise
         for segment in damaged:

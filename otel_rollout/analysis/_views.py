@@ -2,8 +2,9 @@
 
 from otel_rollout._base import keys
 from otel_rollout._base.fields import OUR_KEYS, OUR_PREFIXES
+from otel_rollout._journal.columns import SHARING_COLUMNS
 from otel_rollout._journal.sql import literal, shortened
-from otel_rollout._journal.table import INPUT, OUTPUT, SHARING_COLUMNS
+from otel_rollout._journal.table import INPUT, OUTPUT
 
 FAILED = "outcome IN ('error', 'cancelled', 'interrupted')"
 # Tune trials, and experiments that share a run, each count their own steps.

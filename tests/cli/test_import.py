@@ -94,6 +94,15 @@ def test_a_recorded_run_takes_no_import_and_secrets_are_masked(work):
     ]
 
 
+def test_importing_again_brings_back_the_rollouts_of_a_damaged_file(work):
+    dump(work, "1.jsonl", line())
+    work.cli("import", "1.jsonl")
+    (compacted,) = work.traces.rglob("compacted/*.parquet")
+    compacted.write_bytes(compacted.read_bytes()[:500])
+    assert f"{compacted.name} is damaged" in work.cli("import", "1.jsonl").stderr
+    assert work.sql("SELECT reward FROM rollouts") == [(1,)]
+
+
 def test_a_killed_import_is_finished_by_the_next(work):
     dump(work, "1.jsonl", *(line(output=f"answer {number}") for number in range(6000)))
     process = work.start(sys.executable, "-m", "otel_rollout", "import", "1.jsonl")

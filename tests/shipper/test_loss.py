@@ -191,6 +191,20 @@ def test_damage_inside_a_file_is_found_by_the_query_that_meets_it(work, stored, 
     assert compacted.name in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(("format", "column"), [(1, b"span_id"), (2, b"outcome"), (2, b"payloads_at")])
+def test_a_damaged_column_name_costs_only_its_file(work, receiver, format, column):
+    shutil.copytree(ROOT / f"tests/fixtures/format-{format}", work.traces)
+    compacted = next(work.traces.rglob("compacted/*.parquet"))
+    others = work.sql("SELECT count(*) FROM spans WHERE host = 'node-2'")
+    compacted.write_bytes(compacted.read_bytes().replace(column, b"x" + column[1:]))
+    assert work.sql("SELECT count(*) FROM spans") == others != [(0,)]
+    assert f"{compacted.name} is damaged" in work.cli("summary").stderr
+    assert "reward_typo" in work.cli("sql", "SELECT reward_typo FROM spans", status=1).stderr
+    if column != b"outcome":  # which exporters do not read
+        assert f"{compacted.name} is damaged" in work.cli("export", "--to", "otlp", status=1).stderr
+        assert receiver.spans
+
+
 @pytest.mark.parametrize(
     ("junk", "place"), [(b"\0\0\0", "header"), (b'"}{', "header"), (b"\xff\xfe\xfd", "payload"), (b'"}{', "payload")]
 )

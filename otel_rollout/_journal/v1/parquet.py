@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 from otel_rollout._journal import parquet
+from otel_rollout._journal.columns import SHARING_COLUMNS
 from otel_rollout._journal.layout import HostDir, Segment
 from otel_rollout._journal.span_record import SpanRecord
 from otel_rollout._journal.sql import select
-from otel_rollout._journal.table import SHARING_COLUMNS
 from otel_rollout._journal.v1.raw import RawReader
 
 
@@ -21,4 +21,4 @@ def drop_payloads(segment: Segment) -> None:
 
 
 def read(segment: Segment, condition: str) -> Iterator[SpanRecord]:
-    return map(parquet.record_of, select([segment.path], parquet.RECORD_COLUMNS, condition))
+    return map(parquet.record_of, select([segment], parquet.RECORD_COLUMNS, condition))

@@ -5,11 +5,12 @@ from zlib import crc32
 
 from otel_rollout._base.log import warn_once
 from otel_rollout._journal import parquet
+from otel_rollout._journal.columns import SHARING_COLUMNS
 from otel_rollout._journal.damage import DAMAGED_PAYLOAD
 from otel_rollout._journal.layout import HostDir, Segment
 from otel_rollout._journal.span_record import SpanRecord
 from otel_rollout._journal.sql import in_traces, select, select_one_by_one
-from otel_rollout._journal.table import ITEM_SEPARATOR, SHARING_COLUMNS
+from otel_rollout._journal.table import ITEM_SEPARATOR
 from otel_rollout._journal.v2.raw import RawReader
 from otel_rollout._payload.pieces import references, runs_of
 
@@ -53,7 +54,7 @@ def _give_payloads(spans: dict[int, SpanRecord], stored: list[bytes], checksums:
 def read(segment: Segment, condition: str) -> Iterator[SpanRecord]:
     sharing: dict[str, dict[int, SpanRecord]] = {}
     columns = f"{parquet.RECORD_COLUMNS}, checksum, payloads_at"
-    for *row, checksum, payloads_at in select([segment.path], columns, condition):
+    for *row, checksum, payloads_at in select([segment], columns, condition):
         span = parquet.record_of(row)
         if payloads_at is not None and sharing.setdefault(span.trace_id, {}).setdefault(payloads_at, span) is span:
             continue
@@ -62,7 +63,7 @@ def read(segment: Segment, condition: str) -> Iterator[SpanRecord]:
     if not sharing:
         return
     select_one_by_one(
-        segment.path,
+        segment,
         "trace_id, encode(array_to_string(pieces, chr(29))), piece_checksums",
         f"sharing_rows IS NOT NULL AND {in_traces(set(sharing))}",
         lambda row: _give_payloads(sharing[row[0]], (row[1] or b"").split(ITEM_SEPARATOR), row[2] or []),
