@@ -1,6 +1,7 @@
 """Naming and counting what is damaged on disk, so that readers can go on without it."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from otel_rollout._base.interruptions import ignoring
@@ -14,7 +15,11 @@ _SUFFIX = ".damaged"
 
 
 class DamagedSegment(Exception):
-    """A compacted file cannot be read."""
+    """A compacted file cannot be read. After a query, `segments` names the files at fault."""
+
+    def __init__(self, segments: Sequence[Segment] = ()) -> None:
+        super().__init__()
+        self.segments = segments
 
 
 class Damage:

@@ -111,8 +111,8 @@ def _selected(segments: Sequence[Segment], columns: str, condition: str) -> Iter
         with background_connection() as connection:
             yield connection.execute(f"SELECT {columns} FROM read_parquet({files}) WHERE {condition}")
     except (duckdb.Error, UnicodeError) as error:
-        if damaged_among(segments, error):
-            raise DamagedSegment from error
+        if damaged := damaged_among(segments, error):
+            raise DamagedSegment(damaged) from error
         raise
 
 
@@ -132,8 +132,8 @@ def select_one_by_one(segment: Segment, columns: str, condition: str, take: Call
 def select_undamaged(segments: Sequence[Segment], columns: str, condition: str, damage: Damage) -> list[Any]:
     try:
         return select(segments, columns, condition) if segments else []
-    except DamagedSegment:
-        damaged = list(filter(_is_damaged, segments))
+    except DamagedSegment as error:
+        damaged = error.segments
     for segment in damaged:
         damage.add_file(segment)
     whole = [segment for segment in segments if segment not in damaged]

@@ -44,9 +44,11 @@ def stored_rows(live: Path, compacted: Sequence[Segment]) -> str:
     files = {format: [each.path for each in compacted if each.format == format] for format in (1, 2)}
     # DuckDB judges all the files' size by the first, and `live` is often empty.
     query = f"FROM read_parquet({file_list([*files[2], live])})"
+    if not files[1]:
+        return query
     # The columns are named, because one whose name is damaged would otherwise read as NULL.
     older = f"SELECT {', '.join(column_types(1))} FROM read_parquet({file_list(files[1])})"
-    return f"{query} UNION ALL BY NAME {older}" if files[1] else query
+    return f"{query} UNION ALL BY NAME {older}"
 
 
 def sharing_rows(stored: str) -> str:
