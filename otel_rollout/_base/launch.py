@@ -8,7 +8,7 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -65,6 +65,8 @@ class Launch:
     job: str = field(default_factory=lambda: os.urandom(4).hex())
     # The id's first two runs of digits. Under `otel-rollout run` each command of a script gets its own.
     id: str = ""
+    # `otel-rollout run` made up the run id, and no command of its script has taken a run yet.
+    may_be_sweep: bool = False
 
     @property
     def job_prefix(self) -> str:
@@ -180,7 +182,9 @@ def destination_id(settings: Settings) -> str:
     return digest((exporters, settings.export_ratio, addresses), 8)
 
 
-def claim_launch(settings: Settings, default_addresses: Mapping[str, str] | None = None) -> Launch:
+def claim_launch(
+    settings: Settings, run_id_in_sweep: Callable[[Launch], str], default_addresses: Mapping[str, str] | None = None
+) -> Launch:
     """Settle which run this is, and hand it down to the processes that this one will start.
 
     It also runs just before a fork, while other libraries hold their locks, so it must stay this small.
@@ -192,6 +196,8 @@ def claim_launch(settings: Settings, default_addresses: Mapping[str, str] | None
         # A host's own OTEL_ROLLOUT_DIR beats the launcher's.
         directory = str(Path(launch.cwd, settings.directory or launch.directory))
         launch = replace(launch, directory=directory, id=_command_id(launch, settings))
+        if launch.may_be_sweep:
+            launch = replace(launch, run_id=run_id_in_sweep(launch), may_be_sweep=False)
         export_env(launch.variables())
         return launch
 

@@ -115,6 +115,30 @@ def _with_notes(rows: str, notes: str) -> str:
         FROM {rows} given LEFT JOIN late USING (trace_id) LEFT JOIN named USING (trace_id)"""
 
 
+def _with_groups_apart(rows: str, attempts: str) -> str:
+    """Two data sets may use the same indices, which gives their rollouts the same default group.
+
+    It shows when one rollout_n was used for two prompts. Each prompt's id then gets an ending of its own.
+    """
+    group = f"{_STEP}, validate, {SET_NAME}, recorded, later_attempt"
+    return f"""
+        WITH known AS (
+            SELECT trace_id, {_STEP}, validate, name, rollout_n, outcome, later_attempt,
+                   regexp_replace(group_id, '#[0-9a-f]{{6}}$', '') AS recorded,
+                   md5(concat(asked_key, ' ', fields ->> 'data_source', if(validate, '', name)))[:6] AS prompt
+            FROM {rows} LEFT JOIN {attempts} USING (segment)
+            WHERE recorded = concat(coalesce(step::VARCHAR, 'None'), if(validate, '/val/', '/train/'), sample_key)),
+        numbered AS (
+            SELECT *, rollout_n IS NOT NULL AND min(if({FAILED}, NULL, prompt)) OVER same_number
+                                             <> max(if({FAILED}, NULL, prompt)) OVER same_number AS is_shared
+            FROM known WINDOW same_number AS (PARTITION BY {group}, rollout_n)),
+        apart AS (
+            SELECT trace_id, recorded || if(bool_or(is_shared) OVER (PARTITION BY {group}), '#' || prompt, '') AS own_id
+            FROM numbered)
+        SELECT given.* REPLACE (coalesce(own_id, group_id) AS group_id)
+        FROM {rows} given LEFT JOIN apart USING (trace_id)"""
+
+
 def _with_derived(rows: str, events: str, attempts: str) -> str:
     """`rows` are whole steps. `_openings` says how much of each long question all those like it share."""
     order = f"""experiment_name, trial, validate, {SET_NAME}, attempt, TRY_CAST(sample_key AS BIGINT), sample_key,
@@ -305,6 +329,7 @@ class Merge:
     def _write_steps(self) -> Iterator[File]:
         self._find_openings()
         attempts, events = attempts_table(self.manifest.attempts), table_in(self.manifest, "events")
+        self._make(_steps=_with_groups_apart("_steps", attempts))
         steps = self._db.execute(f"""
             SELECT {_STEP_KEY}, count(*),
                    coalesce(bool_and(regexp_full_match(sample_key, '0|-?[1-9][0-9]{{0,17}}')), true)

@@ -215,12 +215,15 @@ class HostDir:
         is_gone = self.name == host_name() and not is_locked(self.maintenance_lock)
         return beat if time.time() - beat.get("time", 0) < HEARTBEAT_STALE_S and not is_gone else {}
 
+    def has_live_writer(self) -> bool:
+        if self.name == host_name():
+            return any(is_locked(self.writer_file(name)) for name in self.writer_names())
+        return bool(self.fresh_heartbeat().get("writers"))
+
     def is_alive(self) -> bool:
         """Whether a job records here, or is between two processes that do."""
-        if self.name == host_name():
-            has_writer = any(is_locked(self.writer_file(name)) for name in self.writer_names())
-            return has_writer or any(launch.has_running_launcher() for launch in self.launches())
-        return bool(self.fresh_heartbeat().get("writers"))
+        launches = self.launches() if self.name == host_name() else ()
+        return self.has_live_writer() or any(launch.has_running_launcher() for launch in launches)
 
     def open_outcome(self, segment: Segment) -> str:
         """What to call the segment's open spans. Only the host's own shipper may declare their writer dead."""

@@ -20,6 +20,7 @@ from otel_rollout._hooks import loader
 from otel_rollout._hooks.hook import Hook
 from otel_rollout._hooks.integration import Integration
 from otel_rollout._hooks.observers import before
+from otel_rollout._journal.sweeps import run_id_for_command
 from otel_rollout._record import deferred
 from otel_rollout._record.mask_function import inherited_mask
 from otel_rollout._record.otel_private import application_provider
@@ -154,7 +155,7 @@ def _claim_run_for_children(*_: object) -> None:
     if _session:
         _session.plan.claim()
     elif switched_on():
-        claim_launch(read_settings())
+        claim_launch(read_settings(), run_id_for_command)
         _finish_first_at_exit()
 
 

@@ -177,7 +177,7 @@ def rollout_trace_attr(
     `with rollout_trace_attr(...) as rollout` gives an object with `ref`, `set_input` and `set_output`.
 
     `ref` is a string that you can store or send to another process. The other two replace the root's input and output,
-    which are otherwise made from the rollout's "llm" calls. If two data sets use the same indices, pass a `group_id`.
+    which are otherwise made from the rollout's "llm" calls.
 
     The rollout follows your code into asyncio tasks, `ThreadPoolExecutor`, `multiprocessing.pool.ThreadPool`, `fork`
     and Ray calls. For a bare thread, use `Thread(target=contextvars.copy_context().run, args=[function])`.
@@ -190,6 +190,7 @@ def rollout_trace_attr(
         validate: True for a validation rollout, which is kept apart from the training figures.
         trace: False records nothing inside the block.
         group_id: Names the rollouts whose rewards are compared. The default is made of the step and `sample_index`.
+            Where two data sets use one index and `rollout_n`, readers tell their groups apart by the prompts.
         attributes: The rollout's fields: values of your own, such as the data set's name. They go on every span inside.
         policy_version: How many training steps the weights that generate it have had. It gives the staleness.
 

@@ -18,6 +18,7 @@ from otel_rollout._base.launch import (
 from otel_rollout._base.log import warn_once, warn_once_per_job
 from otel_rollout._base.settings import PRIVACY_SETTINGS, VARIABLES, Settings, as_variable, variable
 from otel_rollout._journal.layout import RunDir
+from otel_rollout._journal.sweeps import run_id_for_command
 from otel_rollout._payload.secrets import without_url_credentials
 from otel_rollout._ship.destinations import NOT_SHIPPED, Destination, address_variables, problem_with
 
@@ -49,7 +50,7 @@ class RunPlan:
     def claim(self) -> Launch:
         """The first call settles the run, and passes it to the processes that this one starts."""
         if self._launch is None:
-            self._launch = claim_launch(self.settings, self._default_addresses)
+            self._launch = claim_launch(self.settings, run_id_for_command, self._default_addresses)
             self._export_env(self._launch)
         return self._launch
 

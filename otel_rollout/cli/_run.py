@@ -7,6 +7,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import click
@@ -19,7 +20,8 @@ from otel_rollout._base.settings import VARIABLES, as_variable, parse_names, par
 from otel_rollout._boot import CLIENTS
 from otel_rollout._child import run_child
 from otel_rollout._hooks.seen import SEEN_VARIABLE, read_seen
-from otel_rollout._journal.layout import RunDir
+from otel_rollout._journal.layout import HostDir, RunDir
+from otel_rollout._journal.sweeps import runs_of_script
 from otel_rollout._ship.destinations import problem_with
 from otel_rollout._ship.spawn import ShipperStarter
 from otel_rollout._ship.wait import Delivery
@@ -59,24 +61,24 @@ def run(exporters: tuple[str, ...], directory: Path | None, run_id: str | None, 
     given = {"exporters": exporters, "directory": directory, "run_id": run_id}
     export_env({VARIABLES[name]: as_variable(value) for name, value in given.items() if value})
     settings = read_settings()
-    launch = inherited_launch(settings) or new_launch(settings)
+    launch = inherited_launch(settings) or replace(new_launch(settings), may_be_sweep=not settings.run_id)
     export_env(launch.variables())
     with tempfile.NamedTemporaryFile(prefix="otel_rollout_seen_") as notes:
         os.environ[SEEN_VARIABLE] = notes.name
         status = run_child(command)
         seen = read_seen(notes)
-    host = RunDir.named(launch.directory, launch.run_id).host()
+    runs = runs_of_script(launch)
     with contextlib.suppress(KeyboardInterrupt), guarded:
-        if host.writer_names():
-            for each in host.launches(launch.job_prefix):
-                if 0 <= status <= 128:  # a shell adds 128 to a signal
-                    each.note_end(f"exit status {status}" if status else None)
-                else:
-                    each.note_kill()
-            deadline = time.monotonic() + settings.exit_timeout_s
+        for each in runs[-1].host().launches(launch.job_prefix):
+            if 0 <= status <= 128:  # a shell adds 128 to a signal
+                each.note_end(f"exit status {status}" if status else None)
+            else:
+                each.note_kill()
+        deadline = time.monotonic() + settings.exit_timeout_s
+        for host in filter(HostDir.writer_names, map(RunDir.host, runs)):
             Delivery(host, launch.job_prefix, ShipperStarter(host, None)).wait_at_exit(deadline)
-        elif not any(each.writer_names() for each in host.run.hosts()):
-            click.echo("\n".join(map(printable, _why_no_spans(seen, host.run.path.parent))), err=True)
+        if not any(host.writer_names() for host in runs[0].hosts()):
+            click.echo("\n".join(map(printable, _why_no_spans(seen, runs[0].path.parent))), err=True)
     if status < 0:  # die of the same signal, so that a shell or a scheduler sees what it would have seen
         with contextlib.suppress(OSError):
             signal.signal(-status, signal.SIG_DFL)

@@ -106,9 +106,9 @@ for number, (source, reward) in enumerate([("maths", 1), ("code", 0)]):
     assert "group_id" not in verdicts(work)
 
 
-@pytest.mark.parametrize("numbers", ["0, 0", "0, 1"])
-def test_two_prompts_under_one_index_are_told(work, numbers):
-    work.record(CHAT + f"for text, n in zip('ab', ({numbers})):\n  with rollout_trace_attr(0, 1, n): ask(text)")
+@pytest.mark.parametrize("calls", [[("a", 0), ("a", 0)], [("a", 0), ("b", 1)]])
+def test_a_group_that_may_be_two_is_told(work, calls):
+    work.record(CHAT + f"for text, n in {calls}:\n  with rollout_trace_attr(0, 1, n): ask(text)")
     assert "its own sample_index or group_id" in verdicts(work)
 
 
@@ -227,3 +227,23 @@ def test_a_loop_that_runs_groups_in_turn_waits_for_a_slow_rollout_in_its_middle(
     """)
     (waited,) = [line for line in verdicts(work).splitlines() if "waited" in line]
     assert waited.startswith("step 1 waited 7.0 s for sample 1, rollout 1")
+
+
+def test_two_data_sets_with_the_same_indices_have_groups_of_their_own(work):
+    work.env["OTEL_ROLLOUT_RUN_ID"] = "r"
+    work.record(
+        CHAT
+        + """
+for n in range(2):
+    for reward in (0, 1):
+        with rollout_trace_attr(0, 1, n): ask(f"question {reward}"), set_reward(reward)
+        with rollout_trace_attr(1, 1, n, attributes={"data_source": reward}): set_reward(reward)
+    with rollout_trace_attr(2, 1, n): ask(f"one task in wording {n}"), set_reward(n)
+"""
+    )
+    groups = "SELECT sample_index, size, reward_mean FROM groups WHERE step = 1 ORDER BY ALL"
+    assert work.sql(groups) == [(0, 2, 0), (0, 2, 1), (1, 2, 0), (1, 2, 1), (2, 2, 0.5)]
+    assert "same rollout_n" not in verdicts(work)
+    before = work.sql("SELECT group_id FROM groups ORDER BY ALL")
+    work.record("with rollout_trace_attr(0, 2, 0): pass")  # so the step's file is written again
+    assert work.sql("SELECT group_id FROM groups WHERE step = 1 ORDER BY ALL") == before

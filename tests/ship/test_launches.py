@@ -5,6 +5,8 @@ import sys
 
 import pytest
 
+from otel_rollout._journal.layout import list_runs
+from otel_rollout.analysis import open_run
 from tests.support.receiver import Receiver
 from tests.support.workspace import notices
 
@@ -45,6 +47,20 @@ def test_commands_of_one_script_under_run_keep_their_own_backends(work, receiver
     ]
     work.cli("run", "--", "sh", "-c", "; ".join(commands))
     assert (texts(receiver), texts(other)) == (["a"], ["b"])
+
+
+@pytest.mark.parametrize(("given", "runs"), [((), 3), (("--run", "r"), 1)])
+def test_each_training_of_a_sweep_under_run_is_a_run_of_its_own(work, given, runs):
+    helper = [sys.executable, work.script("with rollout_trace_attr(1, 1): set_reward(int(sys.argv[1]))", "helper.py")]
+    program = f"with rollout_trace_attr(0, 1): set_reward(int(sys.argv[1]))\nos.spawnv(os.P_WAIT, sys.executable, {helper} + sys.argv[1:])"
+    train = f"{shlex.quote(sys.executable)} {work.script(program)}"
+    restart = f"TORCHELASTIC_RESTART_COUNT=1 {train} 4"
+    work.cli("run", *given, "--", "sh", "-c", f"{train} 1; {train} 2; {train} 3; {restart}", OTEL_ROLLOUT_ALERTS="none")
+    found = []
+    for run in list_runs(work.path / "rollout_traces"):
+        with open_run(run.path) as opened:
+            found += [(row["rollouts"], row["reward_mean"]) for row in opened.sql("FROM steps")]
+    assert found == [(2, 1), (2, 2), (2, 4)][-runs:]
 
 
 def test_a_child_with_no_exporter_sends_nothing(work, receiver):

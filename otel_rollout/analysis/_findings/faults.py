@@ -128,7 +128,7 @@ def mixed_groups(run: Database, chosen: str) -> Iterator[Finding]:
             headline = (
                 f"{row['count']} group{'s have' if row['count'] > 1 else ' has'} the same rollout_n more than once"
             )
-            text = f"{headline}, from a retry or from two prompts under one index; the first is {where}"
+            text = f"{headline}, from a retry or from two jobs in one run; the first is {where}"
         else:
             headline = "a group mixes different prompts"
             text = f"the group of {where} mixes rollouts with different first user messages"
