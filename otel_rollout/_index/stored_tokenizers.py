@@ -4,7 +4,7 @@ import functools
 import gzip
 import hashlib
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,11 +27,36 @@ class PlainTokenizer:
         self.source = tokenizer
         self.compiled = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
         if special is None:
-            special = [each.content for each in self.compiled.get_added_tokens_decoder().values() if each.special]
+            special = [each.content for each in self.added_tokens().values() if each.special]
         self.all_special_tokens = list(special)
+
+    def added_tokens(self) -> dict[int, Any]:
+        is_before_version_1 = not hasattr(self.compiled, "added_tokens")
+        return dict(self.compiled.get_added_tokens_decoder() if is_before_version_1 else self.compiled.added_tokens)
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self.compiled.decode(ids, skip_special_tokens=False))
+
+
+class _TokenTexts(dict[int, str]):
+    def __init__(self, decode: Callable[[Sequence[int]], str]) -> None:
+        self._decode = decode
+
+    def __missing__(self, token: int) -> str:
+        return self.setdefault(token, self._decode([token]))
+
+
+class _ByteLevelTokenizer(PlainTokenizer):
+    """Each token stands for fixed bytes, so its text is looked up, which is many times quicker than decoding."""
+
+    def __init__(self, tokenizer: Any, special: Sequence[str]) -> None:
+        super().__init__(tokenizer, special)
+        self._texts = _TokenTexts(super().decode)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        text = "".join(map(self._texts.__getitem__, ids))
+        # A token that is only part of a character has no text of its own.
+        return super().decode(ids) if "\ufffd" in text else text
 
 
 def is_plain(tokenizer: Any) -> bool:
@@ -62,7 +87,7 @@ def fingerprint(tokenizer: Any) -> tuple[object, ...] | None:
         return None
     plain = tokenizer if isinstance(tokenizer, PlainTokenizer) else PlainTokenizer(backend, ())
     size = plain.compiled.get_vocab_size(False)
-    added = plain.compiled.get_added_tokens_decoder()
+    added = plain.added_tokens()
     ids = [*range(0, size, size // _PROBED_IDS + 1), *added]
     if plain is not tokenizer:
         ids += tokenizer.encode(_PROBE, add_special_tokens=False)
@@ -102,7 +127,9 @@ def _loaded(run: Path, tokenizer_id: str) -> PlainTokenizer:
         from tokenizers import Tokenizer
 
         stored = orjson.loads(gzip.decompress(file.read_bytes()))
-        return PlainTokenizer(Tokenizer.from_str(orjson.dumps(stored["tokenizer"]).decode()), stored["special_tokens"])
+        is_byte_level = (stored["tokenizer"].get("decoder") or {}).get("type") == "ByteLevel"
+        kind = _ByteLevelTokenizer if is_byte_level else PlainTokenizer
+        return kind(Tokenizer.from_str(orjson.dumps(stored["tokenizer"]).decode()), stored["special_tokens"])
     except ImportError:
         raise RunError("the job's tokenizer needs the tokenizers package here: pip install tokenizers") from None
     except Exception as error:

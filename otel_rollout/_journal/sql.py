@@ -30,7 +30,7 @@ _NOT_DAMAGE = (
 )
 
 _FEW_TRACES = 20
-_PARQUET_OPTIONS = "FORMAT parquet, COMPRESSION zstd, COMPRESSION_LEVEL 1, ROW_GROUP_SIZE 8192"
+_PARQUET_OPTIONS = "FORMAT parquet, COMPRESSION zstd, COMPRESSION_LEVEL 2, ROW_GROUP_SIZE 8192"
 # One query at a time bounds the shipper's memory.
 _one_at_a_time = threading.Lock()
 

@@ -1,14 +1,17 @@
 """Training writes ids only, and the shipper makes their text."""
 
 import json
+import random
 import shutil
 import signal
 
 import pytest
 
 from otel_rollout import rollout_trace_attr, rollout_trace_op
+from otel_rollout._index import stored_tokenizers
 from otel_rollout._index.raw_segments import Folder
 from otel_rollout._journal.formats import open_raw
+from otel_rollout._journal.layout import RunDir
 from otel_rollout._journal.v2 import writer
 from otel_rollout._viewer.queries.tokens import token_view
 from otel_rollout._viewer.spelling import stored_spelling
@@ -99,3 +102,23 @@ def test_a_root_has_the_turns_that_went_to_later_segments(captured, monkeypatch)
     with open_raw(first) as reader:
         (root,) = (span.whole() for span in reader.spans() if span.kind == "rollout")
     assert later and json.loads(root.output) == {"messages": chat}
+
+
+@pytest.mark.extras
+def test_a_stored_byte_level_tokenizer_gives_the_text_that_the_real_one_does(tmp_path):
+    from tokenizers import Tokenizer
+
+    # A character for each byte comes first. Ids 256 and 257 are "é" and the first two bytes of "你".
+    tokens = [*map(chr, [*range(33, 127), *range(161, 173), *range(174, 324)]), "Ã©", "ä½", "Ġthe"]
+    model = {"type": "BPE", "vocab": {token: number for number, token in enumerate(tokens)}, "merges": []}
+    decoder = {"type": "ByteLevel", "add_prefix_space": True, "trim_offsets": True, "use_regex": True}
+    source = Tokenizer.from_str(json.dumps({"version": "1.0", "added_tokens": [], "decoder": decoder, "model": model}))
+    source.add_special_tokens(["<|end of turn|>"])
+    real, run, rng = stored_tokenizers.PlainTokenizer(source), RunDir(tmp_path), random.Random(0)
+    run.host().create()
+    stored_tokenizers.store(run.host(), saved := stored_tokenizers.save(real))
+    loaded = stored_tokenizers.load(run, saved.id)
+    assert loaded.decode([256, 257, tokens.index("ł"), 258, 259]) == "é你 the<|end of turn|>"
+    for _ in range(2000):
+        ids = rng.choices([*range(0, 260, rng.choice((1, 60))), 256, 258, 259], k=rng.randrange(6))
+        assert loaded.decode(ids) == real.decode(ids)

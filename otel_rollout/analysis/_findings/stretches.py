@@ -5,6 +5,7 @@ import functools
 import itertools
 import os
 import time
+import zlib
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -173,7 +174,7 @@ def _texts(series: Series, wanted: Sequence[list[int]]) -> Iterator[list[Text]]:
 @functools.lru_cache(maxsize=2 * (_SPREAD + _LAST + _ADDED))
 def _loaded(path: Path) -> Stretch:
     """A file's name changes with its content, so a watcher need not read it again."""
-    return Stretch(orjson.loads(path.read_bytes()))
+    return Stretch(orjson.loads(zlib.decompress(path.read_bytes())))
 
 
 def _path(series: Series, steps: list[int]) -> Path:
@@ -189,7 +190,7 @@ def _keep(path: Path, stored: dict[str, Any]) -> None:
         path.parent.mkdir(exist_ok=True)
         draft = scratch_path(path)
         try:
-            draft.write_bytes(orjson.dumps(stored))
+            draft.write_bytes(zlib.compress(orjson.dumps(stored), 1))
             draft.replace(path)
         finally:
             draft.unlink(missing_ok=True)
@@ -198,7 +199,7 @@ def _keep(path: Path, stored: dict[str, Any]) -> None:
 def _read(series: Series, wanted: list[list[int]]) -> list[Stretch]:
     paths, found = [_path(series, steps) for steps in wanted], {}
     for at, path in enumerate(paths):
-        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError, zlib.error):
             found[at] = _loaded(path)
             os.utime(path)
     if missing := [at for at in range(len(wanted)) if at not in found]:
