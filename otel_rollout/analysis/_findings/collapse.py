@@ -45,6 +45,8 @@ class Symptom(NamedTuple):
     step: int
     name: str
     words: str
+    # For a figure that went on moving: the step at which it was furthest.
+    peak_step: int | None = None
 
 
 class Fall(NamedTuple):
@@ -84,17 +86,16 @@ def _symptom(name: str, values: dict[int, float], since: int) -> Symptom | None:
     for at, (step, value) in enumerate(later):
         ahead = [each for _, each in later[at : at + 3]]
         if sum(each > high for each in ahead) >= 2 and value > high:
-            how, reached = "rose", max(each for _, each in later[at:])
+            how, (peak_step, reached) = "rose", max(later[at:], key=lambda point: point[1])
         elif sum(each < low for each in ahead) >= 2 and value < low and low > 0:
-            how, reached = "fell", min(each for _, each in later[at:])
+            how, (peak_step, reached) = "fell", min(later[at:], key=lambda point: point[1])
         else:
             continue
-        if name in SHARES:
-            return Symptom(step, name, f"{SHARES[name][1]} rose from {percent(usual)} to {percent(reached)}")
-        words = f"{name} {how} from {number(usual)} to {number(reached)}"
+        what, shown = (SHARES[name][1], percent) if name in SHARES else (name, number)
+        words = f"{what} {how} from {shown(usual)} to {shown(reached)}"
         if how == "rose" and (lowest := min(each for _, each in later[at:])) < low / 2:
             words += f", and later fell to {number(lowest)}"
-        return Symptom(step, name, words)
+        return Symptom(step, name, words, peak_step)
     return None
 
 
@@ -230,7 +231,7 @@ def _finding(series: Series, symptoms: list[Symptom], step: int, story: str, ove
     others = [each for each in symptoms if each.name != "reward"]
     text = f"the policy broke down from step {step}{story}"
     if others:
-        told = (f"at step {each.step} {each.words}" for each in symptoms)
+        told = (f"in {step_range(each.step, each.peak_step or each.step)} {each.words}" for each in symptoms)
         text += f"; what moved, in order: {'; '.join(told)}"
     steps = series.steps_in(step, series.steps[-1] if over_at is None else over_at - 1) or series.steps[-1:]
     in_steps = f"step >= {step}" + ("" if over_at is None else f" AND step < {over_at}")
