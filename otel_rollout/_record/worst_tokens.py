@@ -34,10 +34,10 @@ _rankings: dict[Hashable, tuple[_Ranking, _Ranking]] = {}
 
 
 def _scores(figures: Figures) -> tuple[float | None, float | None]:
-    """Without the trainer's logprobs, the worst are those that the sampler found least likely."""
-    if figures.mismatch is None and figures.sampler_logprob is not None:
-        return -figures.sampler_logprob, None
-    return figures.mismatch, figures.mismatch_max
+    """With no mismatch, the worst are those that the sampler found least likely, or else the least certain."""
+    if figures.mismatch is not None:
+        return figures.mismatch, figures.mismatch_max
+    return figures.entropy if figures.sampler_logprob is None else -figures.sampler_logprob, None
 
 
 def worst_of(figures: Sequence[Figures], step: Hashable) -> set[int]:

@@ -131,6 +131,12 @@ def test_only_the_worst_of_each_step_keep_their_tokens(work):
     ]
 
 
+def test_with_no_sampler_logprobs_the_least_certain_keep_their_tokens(work):
+    configure(directory=work.traces)
+    record_training_batch(new_refs(5), loss_mask=[[1, 1]] * 5, entropy=[[0.1, each] for each in (3, 1, 5, 2, 4)])
+    assert sorted(stored_tokens(work)) == [(1, 0), (1, 2), (1, 4)]
+
+
 @pytest.mark.parametrize("settings", [{}, {"capture_content": False}, {"mask": lambda value: value}])
 def test_tokens_and_reasons_do_not_get_round_the_privacy_settings(work, settings):
     configure(directory=work.traces, tokenizer=Letters(), **settings)
