@@ -491,6 +491,8 @@ class Lane(TypedDict):
 
 class Phase(TypedDict):
     name: str
+    # How many steps and phases it ran inside.
+    depth: int
     kind: str
     outcome: str
     error: str

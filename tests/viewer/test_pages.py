@@ -250,7 +250,11 @@ def test_a_group_a_prompt_and_a_step_have_their_own_rollouts(index):
     timeline = related.step_timeline(index, rows[0]["series"], 2)
     (lane,) = [each for each in timeline["rollouts"] if each["trace_id"] == trace_id]
     assert (len(timeline["rollouts"]), lane["calls"][1]) == (12, ("tool", "weather", 0.5, 0.85, "error"))
-    assert {each["name"]: each["end"] for each in timeline["phases"]} == {"step": 10, "gen": 5, "update": 8}
+    assert [(each["name"], each["depth"], each["end"]) for each in timeline["phases"]] == [
+        ("step", 0, 10),
+        ("gen", 1, 5),
+        ("update", 1, 8),
+    ]
 
 
 def test_the_report_keeps_to_its_size_and_holds_what_findings_name(index, monkeypatch):

@@ -632,6 +632,7 @@ export interface Lane {
   validate: boolean;
 }
 export interface Phase {
+  depth: number;
   end: number | null;
   error: string;
   kind: string;

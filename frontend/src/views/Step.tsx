@@ -198,9 +198,11 @@ function Lanes({ run, data }: { run: string; data: Timeline }) {
         <Card title="The whole step">
           <div className="lanes">
             {head("Phase", "", whole)}
-            {[...grouped(phases, (phase) => phase.name)].map(([name, same]) => (
-              <div key={name} className="lane">
-                <span className="cut">{plain(name)}</span>
+            {[...grouped(phases, (phase) => `${phase.depth} ${phase.name}`)].map(([key, same]) => (
+              <div key={key} className="lane">
+                <span className="cut" style={{ paddingLeft: Math.min(same[0]?.depth ?? 0, 10) * 12 }}>
+                  {plain(same[0]?.name)}
+                </span>
                 <span className="figure dim">
                   {same.length > 1 ? `${same.length} times` : same[0] && lasted(same[0])}
                 </span>

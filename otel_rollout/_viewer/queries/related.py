@@ -68,7 +68,12 @@ def step_timeline(run: Database, series: str, step: int | None) -> shapes.Timeli
             GROUP BY trace_id)
         SELECT own.* EXCLUDE (place), coalesce(calls, []) AS calls, coalesce(call_count, 0) AS call_count
         FROM own LEFT JOIN drawn USING (trace_id) ORDER BY place""")
-    spans = run.query(f"SELECT name, kind, outcome, message AS error, {times} FROM {phases} ORDER BY start_ns")
+    spans = run.query(f"""
+        SELECT span_id, parent_id, name, kind, outcome, message AS error, {times} FROM {phases}
+        ORDER BY start_ns, end_ns DESC NULLS FIRST""")
+    depths: dict[str, int] = {}
+    for span in spans:
+        span["depth"] = depths[span["span_id"]] = depths.get(span["parent_id"], -1) + 1
     return {
         "series": series,
         "step": step,

@@ -40,7 +40,7 @@ function Examples({ run, finding }: { run: string; finding: Finding }) {
                 <Failures row={row} />
               </td>
               <td className="dim wrap">
-                {fullName(row)}
+                {fullName(row.prompt ? { ...row, sample: null } : row)}
                 {row.trace_id === finding.pair[1] && ", a sibling without it"}
               </td>
               <td className="figure strong">{number(row.reward)}</td>

@@ -109,7 +109,7 @@ function Headline({
                 groups,
               )
             : NONE,
-          "gave every rollout the same reward",
+          "had one reward, or one reply",
         ],
       ]}
     />

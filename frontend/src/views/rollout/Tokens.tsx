@@ -228,7 +228,8 @@ export function Tokens({ run, rollout }: { run: string; rollout: Rollout }) {
   return (
     <Empty title="No token ids were recorded">
       They appear when a model call takes <code>prompt_ids</code> and returns <code>token_ids</code>, and are coloured
-      if it also returns <code>log_probs</code>. {rollout.row?.mismatch != null && <OnlyTheWorst run={run} />}
+      if it also returns <code>log_probs</code>.{" "}
+      {(rollout.row?.mismatch ?? rollout.row?.entropy) != null && <OnlyTheWorst run={run} />}
     </Empty>
   );
 }
