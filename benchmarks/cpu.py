@@ -48,6 +48,7 @@ def measure(name, payload, steps=STEPS):
         if shipper:
             shipper.join()
             found["shipper_us"] = (shipper.cpu_s - shipper.cpu_at_start_s) * 1e6 / found["timed"]
+            found["watcher_us"] = shipper.watcher_s * 1e6 / found["timed"]
             if not name.startswith(RELEASE):
                 open_run(shipper.host.run.path).close()  # so that the size includes the merged index
             found["disk_kb"] = shipper.host.run.size_bytes() / 1000 / (found["made"] / workload.SPANS_PER_ROLLOUT)
@@ -81,7 +82,8 @@ def spans(peers=True):
             stock, figures = found["stock"]["us"], ""
             if name in VARIANTS:
                 together = (each["us"] + each["shipper_us"]) / stock
-                figures = f"; shipper {each['shipper_us']:.0f} µs, together {together:.2f}x; {each['disk_kb']:.1f} kB"
+                figures = f"; shipper {each['shipper_us']:.0f} µs, together {together:.2f}x"
+                figures += f"; watcher {each['watcher_us']:.0f} µs; {each['disk_kb']:.1f} kB"
             report(f"CPU a span, {payload}: {name}", f"{each['us']:.0f} µs, {each['us'] / stock:.2f}x stock{figures}")
 
 

@@ -91,8 +91,10 @@ class ShipperWatch(threading.Thread):
         self.start()
 
     def _read(self):
-        ticks = Path(f"/proc/{self.pid}/stat").read_text().rpartition(")")[2].split()[11:13]
-        self.cpu_s = sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
+        ticks = Path(f"/proc/{self.pid}/stat").read_text().rpartition(")")[2].split()[11:15]
+        seconds = [int(each) / os.sysconf("SC_CLK_TCK") for each in ticks]
+        # The watcher is its child, and counts once it has ended.
+        self.cpu_s, self.watcher_s = sum(seconds[:2]), sum(seconds[2:])
         self.peak_mb = resident_mb(self.pid, peak=True)
         self.resident.append(resident_mb(self.pid))
 

@@ -34,7 +34,8 @@ class Pending(NamedTuple):
     max_payload_bytes: int
     mask_keys: Sequence[str]
     keep_keys: Sequence[str]
-    tokenizer_id: str | None = None
+    # Empty and not None, since a header with a null in it is written the slow way.
+    tokenizer_id: str = ""
     # For a root: those that took some of its spans, once its own segment was full.
     other_segments: Sequence[str] = ()
 
