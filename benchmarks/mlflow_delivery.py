@@ -15,7 +15,7 @@ from otel_rollout._ship.sender import Sender
 from otel_rollout_exporters._shared.protobuf import encode_requests
 from otel_rollout_exporters.mlflow import MlflowSpanExporter
 from otel_rollout_exporters.mlflow._server import Server
-from otel_rollout_exporters.mlflow._translate import without_tags
+from otel_rollout_exporters.mlflow._translate import translate, without_tags
 from tests.slow.conftest import mlflow_serving, postgres_serving
 
 
@@ -37,12 +37,12 @@ def rate(url, in_flight):
 def bare_rate(url):
     """The server's own limit: the same spans and payloads, with no tags of ours, no previews and no feedback."""
 
-    def post_spans(self, experiment_id, spans):
-        bare = [dataclasses.replace(without_tags(span), resource=span.resource) for span in spans]
+    def post_spans(self, spans):
+        bare = [dataclasses.replace(without_tags(translate(span)), resource=span.resource) for span in spans]
         for body in encode_requests(bare):
-            self._post_spans(experiment_id, body).raise_for_status()
+            self._store._post_spans(self._experiment_id, body).raise_for_status()
 
-    with mock.patch.object(Server, "log_spans", post_spans), mock.patch.object(MlflowSpanExporter, "_put_feedback"):
+    with mock.patch.object(MlflowSpanExporter, "_put", post_spans):
         return rate(url, Server.requests_in_flight)
 
 

@@ -84,7 +84,7 @@ def test_a_rollouts_record_is_whole_in_whatever_order_its_spans_come(mlflow_serv
     def parts(trace):
         turn = {"rollout.kind": "llm", "gen_ai.usage.input_tokens": 5, "gen_ai.usage.output_tokens": 2}
         late = {f"{keys.ANNOTATION_PREFIX}{name}": 2.0 for name in ("advantage", "entropy")}
-        return [
+        found = [
             span(trace, 1, {"rollout.kind": "rollout", "step": 3, "rollout.reward": 0.5}, 1000, 2250),
             span(trace, 2, turn, 1100, 1200),
             span(trace, 3, turn, 1300, 1400),
@@ -92,6 +92,8 @@ def test_a_rollouts_record_is_whole_in_whatever_order_its_spans_come(mlflow_serv
                 trace, 4, {"rollout.kind": "annotation", keys.ANNOTATED_NS: 9, "rollout.reward": 1.0} | late, 1000, 1000
             ),
         ]
+        found[3].resource = {"host.name": "the trainer's"}
+        return found
 
     exporter, client = MlflowSpanExporter(mlflow_server, "orders"), mlflow.MlflowClient(mlflow_server)
     orders = [[[0, 1, 2, 3]], [[0], [1], [2], [3]], [[3], [2], [1], [0]], [[1], [0, 2], [3], [0, 2]]]

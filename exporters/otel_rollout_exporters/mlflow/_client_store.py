@@ -97,11 +97,13 @@ class ClientStore:
         """A store cannot be asked without writing to it."""
 
     @sorted_errors()
-    def log_spans(self, experiment_id: str, spans: Sequence[SpanRecord]) -> None:
+    def log_spans(self, experiment_id: str, spans: Sequence[SpanRecord]) -> dict[str, int]:
         self._store.log_spans(experiment_id, [mlflow_span(span) for span in spans])
-        if describing := describing_spans(spans, every_root=False):
-            for info in self._trace_infos(list(describing)):
-                self._describe(info, describing[info.trace_id])
+        describing = describing_spans(spans, every_root=False)
+        infos = self._trace_infos(list(describing)) if describing else []
+        for info in infos:
+            self._describe(info, describing[info.trace_id])
+        return _stamps_in(infos)
 
     def _describe(self, info: Any, spans: list[SpanRecord]) -> Any:
         """Gives a trace's record what these spans say, unless it has that already."""
@@ -124,11 +126,7 @@ class ClientStore:
 
     @sorted_errors()
     def stored_stamps(self, trace_ids: list[str]) -> dict[str, int]:
-        return {
-            assessment.assessment_id: int((assessment.metadata or {}).get(STAMP, 0))
-            for info in self._trace_infos(trace_ids)
-            for assessment in info.assessments
-        }
+        return _stamps_in(self._trace_infos(trace_ids))
 
     @sorted_errors()
     def put_feedback(self, feedback: Feedback, exists: bool) -> None:
@@ -153,6 +151,10 @@ class ClientStore:
 
     def link_to_run(self, trace_ids: list[str], run_id: str) -> None:
         self._store.link_traces_to_run(trace_ids, run_id)
+
+
+def _stamps_in(infos: Sequence[Any]) -> dict[str, int]:
+    return {each.assessment_id: int((each.metadata or {}).get(STAMP, 0)) for info in infos for each in info.assessments}
 
 
 def _attribute_json(key: str, value: Any) -> str:

@@ -74,12 +74,9 @@ class MlflowSpanExporter(Backend):
         return Rejected()
 
     def _put(self, spans: Sequence[SpanRecord]) -> None:
-        self._store.log_spans(self._experiment_id, [translate(span) for span in spans])
-        self._put_feedback(spans)
-
-    def _put_feedback(self, spans: Sequence[SpanRecord]) -> None:
+        stamps = self._store.log_spans(self._experiment_id, [translate(span) for span in spans])
         wanted = feedback_in(spans)
-        stamps = self._stored_stamps(wanted)
+        stamps |= self._stored_stamps([each for each in wanted if stamps.keys().isdisjoint(assessment_ids(each))])
         newer = [each for each in wanted if all(stamps.get(id, -1) < each.stamp_ns for id in assessment_ids(each))]
         for feedback in newer:
             self._store.put_feedback(feedback, exists=assessment_id(feedback) in stamps)

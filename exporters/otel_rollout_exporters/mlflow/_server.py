@@ -64,6 +64,11 @@ def _description(info: dict[str, Any]) -> Description:
     return Description(info.get("tags", {}), info.get("request_preview", ""), info.get("response_preview", ""))
 
 
+def _stamps_in(infos: Sequence[dict[str, Any]]) -> dict[str, int]:
+    found = (assessment for info in infos for assessment in info.get("assessments", []))
+    return {each["assessment_id"]: int(each.get("metadata", {}).get(STAMP, 0)) for each in found}
+
+
 def _rollout_record(
     experiment_id: str, stored: dict[str, Any], root: SpanRecord, spans: list[SpanRecord]
 ) -> dict[str, Any]:
@@ -78,7 +83,6 @@ def _rollout_record(
         "state": "ERROR" if root.failed else "OK",
         "request_preview": request,
         "response_preview": response,
-        "trace_metadata": stored.get("trace_metadata", {}),
         "tags": dict(tags.items() - stored.get("tags", {}).items()),
     }
 
@@ -145,17 +149,20 @@ class Server:
             )
         return answer
 
-    def log_spans(self, experiment_id: str, spans: Sequence[SpanRecord]) -> None:
+    def log_spans(self, experiment_id: str, spans: Sequence[SpanRecord]) -> dict[str, int]:
         describing = describing_spans(spans, every_root=self.version < _MAKES_TAGS_FROM_SPANS)
         written = self._write_rollouts(experiment_id, spans) if self.version >= _COUNTS_TOKENS_LATER else set()
         spans = [without_tags(span) if f"tr-{span.trace_id}" in written else span for span in spans]
         for body in encode_requests(spans, _MAX_SPAN_BYTES):
             if not (answer := self._post_spans(experiment_id, body)).ok:
                 raise self._http.failure(answer)
+        stamps: dict[str, int] = {}
         for trace_ids in in_batches(list(describing), lambda each: 1, TRACES_PER_CALL):
-            # Also those just written, which another host may have moved to a later step meanwhile.
-            for info in self._trace_infos(trace_ids):
+            # Also those just written, which another host may have moved to a later step.
+            stamps |= _stamps_in(infos := self._trace_infos(trace_ids))
+            for info in infos:
                 self._describe(info, describing[info["trace_id"]])
+        return stamps
 
     def _write_rollouts(self, experiment_id: str, spans: Sequence[SpanRecord]) -> set[str]:
         """One request gives a rollout its tags, its previews and all its new feedback. Returns the roots' traces."""
@@ -163,8 +170,11 @@ class Server:
         roots = {id: span for id, its_spans in describing.items() for span in its_spans if span.parent_id is None}
         for each in feedback_in(spans):
             feedback[f"tr-{each.trace_id}"].append(each)
-        for trace_ids in in_batches(list({**roots, **feedback}), lambda each: 1, TRACES_PER_CALL):
-            infos = {info["trace_id"]: info for info in self._existing_infos(trace_ids)}
+        # Only a late value can undo a newer one, so only its trace is read first.
+        annotated = {f"tr-{span.trace_id}" for span in spans if span.kind == "annotation"}
+        several = [id for id, its_feedback in feedback.items() if len(its_feedback) > 1 and id not in roots]
+        for trace_ids in in_batches([*roots, *several], lambda each: 1, TRACES_PER_CALL):
+            infos = {info["trace_id"]: info for info in self._existing_infos(list(annotated.intersection(trace_ids)))}
             for id in trace_ids:
                 stored = infos.get(id, {})
                 known = {each["assessment_id"] for each in stored.get("assessments", [])}
@@ -196,15 +206,13 @@ class Server:
         return self._existing_infos(trace_ids)
 
     def _existing_infos(self, trace_ids: list[str]) -> list[dict[str, Any]]:
+        if not trace_ids:
+            return []
         answer = self._http.call("POST", f"{_TRACES}/batchGetInfos", json={"trace_ids": trace_ids})
         return list(answer.json().get("trace_infos", []))
 
     def stored_stamps(self, trace_ids: list[str]) -> dict[str, int]:
-        return {
-            assessment["assessment_id"]: int(assessment.get("metadata", {}).get(STAMP, 0))
-            for info in self._trace_infos(trace_ids)
-            for assessment in info.get("assessments", [])
-        }
+        return _stamps_in(self._trace_infos(trace_ids))
 
     def put_feedback(self, feedback: Feedback, exists: bool) -> None:
         assessment = _assessment(feedback)

@@ -43,8 +43,8 @@ class Store(Protocol):
     def check_takes_spans(self, experiment_id: str | None) -> None:
         """Raise if spans would not get in. It creates nothing."""
 
-    def log_spans(self, experiment_id: str, spans: Sequence[SpanRecord]) -> None:
-        """Takes spans that have been translated. It may store their feedback too."""
+    def log_spans(self, experiment_id: str, spans: Sequence[SpanRecord]) -> dict[str, int]:
+        """Takes translated spans, and may store their feedback. Returns `stored_stamps` of the traces it read back."""
 
     def stored_stamps(self, trace_ids: list[str]) -> dict[str, int]:
         """By assessment id."""

@@ -26,7 +26,7 @@ class TraceRecords(ClientStore):
         return Claims(self._store)
 
     @sorted_errors()
-    def log_spans(self, experiment_id: str, spans: Sequence[SpanRecord]) -> None:
+    def log_spans(self, experiment_id: str, spans: Sequence[SpanRecord]) -> dict[str, int]:
         by_trace = defaultdict(list)
         for span in spans:
             by_trace[f"tr-{span.trace_id}"].append(span)
@@ -34,6 +34,7 @@ class TraceRecords(ClientStore):
             with self._claims.holding(experiment_id, trace_ids):
                 for trace_id in trace_ids:
                     self._add_to_trace(experiment_id, trace_id, by_trace[trace_id])
+        return {}
 
     def _add_to_trace(self, experiment_id: str, trace_id: str, spans: list[SpanRecord]) -> None:
         if self._sends_spans:

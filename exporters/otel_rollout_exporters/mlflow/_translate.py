@@ -121,6 +121,9 @@ def translate(span: SpanRecord) -> SpanRecord:
             attributes[key] = payload.decode() if payload[:1] in b'{["' else orjson.loads(payload)
     if span.parent_id is None:
         attributes |= {_TAG + key: value for key, value in (_tags(span) | {TRACE_NAME: name}).items()}
+    # MLflow keeps a resource only as its trace's tags, and rewrites them for each batch. A rollout's are its root's.
+    is_in_rollout = span.parent_id is not None and (keys.GROUP_ID in attributes or span.kind == "annotation")
+    resource, status = {} if is_in_rollout else span.resource, span.status or STATUS_OK
     return dataclasses.replace(
-        span, name=name, attributes=attributes, input=b"", output=b"", status=span.status or STATUS_OK
+        span, name=name, attributes=attributes, resource=resource, input=b"", output=b"", status=status
     )
