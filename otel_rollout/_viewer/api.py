@@ -111,7 +111,7 @@ class Api:
 
     def overview(self, query: Filters, run: str) -> shapes.Overview:
         snapshot = self._run(run).snapshot()
-        return snapshot.kept("overview", lambda opened: overview.overview(opened, _findings(snapshot)))
+        return snapshot.kept("overview", lambda opened: overview.overview(opened, lambda: _findings(snapshot)))
 
     def curves(self, query: Filters, run: str) -> dict[str, list[shapes.Curve]]:
         snapshot = self._run(run).snapshot()

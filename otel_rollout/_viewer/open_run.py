@@ -1,13 +1,12 @@
 """A run as it was at one moment, with the views that pages read beside those of the index."""
 
-import os
 from collections.abc import Mapping
 from typing import Any, TypeVar, cast
 
 from otel_rollout._index.parts import OnProgress
 from otel_rollout._index.rows import SET_NAME
 from otel_rollout._journal.layout import RunDir
-from otel_rollout.analysis._database import Database
+from otel_rollout.analysis._database import Database, modest_resources
 
 Shape = TypeVar("Shape")
 
@@ -26,11 +25,6 @@ def series_name(experiment: str | None, trial: str | None) -> str:
 def shaped(shape: type[Shape], row: Mapping[str, Any], **given: Any) -> Shape:
     """One of `shapes`, with each key taken from `given` or else from the row of a query."""
     return cast(Shape, {name: given[name] if name in given else row[name] for name in shape.__annotations__})
-
-
-def modest_resources() -> dict[str, Any]:
-    """DuckDB's settings, since training may share the machine. What does not fit in memory goes to disk."""
-    return {"memory_limit": "700MB", "threads": min(os.cpu_count() or 1, 4)}
 
 
 def open_for_pages(run_dir: RunDir, on_progress: OnProgress = lambda done, total: None) -> Database:

@@ -72,7 +72,8 @@ def _rows_by_interest(run: Database, step: shapes.StepKey) -> list[tuple[str, in
 class _Report:
     def __init__(self, run: Database, wanted: Sequence[int]) -> None:
         self._run, run_dir = run, run.run_dir
-        whole = overview.overview(run, found := find(run))
+        found = find(run)
+        whole = overview.overview(run, lambda: found)
         if not whole["steps"]:
             raise RunError(f"run {run_dir.run_id} has no rollouts to report; `otel-rollout status` shows what it has")
         every = list(dict.fromkeys(map(_step_of, whole["steps"])))

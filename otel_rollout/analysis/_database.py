@@ -167,13 +167,14 @@ class Database:
         for name in known.intersection(re.findall(r"(?:from|join)\s+(\w+)", query.lower())).difference(_COSTLY):
             self._make(name)
         while True:
+            made = set(self._made)  # another thread may make what this query fails for
             try:
                 with self._db.cursor() as cursor:
                     result = cursor.execute(f"USE {self._schema}").execute(query, parameters or None)
                     self.last_columns = [name for name, *_ in result.description or ()]
                     return read(result)
             except sql.UnknownName as error:
-                if (name := missing_view(error)) not in known or name in self._made:
+                if (name := missing_view(error)) not in known or name in made:
                     raise
                 self._make(name)
             except (sql.DatabaseError, UnicodeError) as error:

@@ -1,6 +1,7 @@
 """The overview: findings, each step's figures, and logged metrics."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from otel_rollout._alerts.history import stored_alerts
@@ -27,14 +28,18 @@ def _steps(run: Database, **options: Any) -> list[Row]:
     ]
 
 
-def overview(run: Database, findings: Sequence[Finding]) -> shapes.Overview:
+def overview(run: Database, find: Callable[[], Sequence[Finding]]) -> shapes.Overview:
+    """The steps are queried while `find` works."""
+    with ThreadPoolExecutor(1) as pool:
+        steps, times = pool.submit(_steps, run), pool.submit(step_times, run)
+        findings = shown_findings(run, find())
     return {
         "version": str(run.opened_ns),
         "as_of_s": run.opened_ns / 1e9,
         "rollouts": rollout_count(run),
-        "findings": shown_findings(run, findings),
-        "steps": [shaped(shapes.StepFigures, row) for row in _steps(run)],
-        "times": step_times(run),
+        "findings": findings,
+        "steps": [shaped(shapes.StepFigures, row) for row in steps.result()],
+        "times": times.result(),
     }
 
 

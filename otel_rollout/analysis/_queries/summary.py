@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from otel_rollout._index.merge import same
@@ -111,14 +112,18 @@ def _latest_flat_groups(run: Database, steps: list[Row]) -> list[Row]:
         WHERE flat ORDER BY step DESC, sample_index LIMIT {_LISTED}""")
 
 
-def summarise(
-    run: Database,
-    step: int | None = None,
-    by: str | None = None,
-) -> dict[str, Any]:
+def summarise(run: Database, step: int | None = None, by: str | None = None) -> dict[str, Any]:
     """With `by`, the steps are split by that field, and have no times: those belong to a whole step."""
     field = None if by is None else field_named(run, by)
     chosen = "true" if step is None else f"step = {step:d}"
+    # The tables are mostly DuckDB's work and the findings mostly Python's, so they overlap well.
+    with ThreadPoolExecutor(1) as pool:
+        tables = pool.submit(_tables, run, step, chosen, field)
+        findings = find(run) if step is None else findings_in(run, chosen)
+    return tables.result() | {"findings": [each.as_json() for each in findings]}
+
+
+def _tables(run: Database, step: int | None, chosen: str, field: str | None) -> dict[str, Any]:
     steps = training_steps(run, chosen)
     phases: dict[str, float] = {}
     by_key = {step_key(row): row for row in steps}
@@ -134,7 +139,6 @@ def summarise(
         (known,) = run.query(f"SELECT min(step) AS low, max(step) AS high FROM ({every})")
         there = "it has no steps" if known["low"] is None else f"its steps go from {known['low']} to {known['high']}"
         raise RunError(f"run {run.run_id} has no step {step}; {there}")
-    findings = find(run) if step is None else findings_in(run, chosen)
     return {
         "run_id": run.run_id,
         "by": field,
@@ -147,6 +151,6 @@ def summarise(
         "metrics": None if step is None else metrics_of_step(run, step),
         "pushed_hardest": None if step is None else pushed_hardest(run, step),
         "outside_phases_s": sum(outside.values()) if outside else None,
-        "findings": [each.as_json() for each in findings],
-        "verdicts": verdicts(run, chosen),
+        "findings": [],  # holds their place in the JSON
+        "verdicts": verdicts(run, chosen, steps),
     }

@@ -13,15 +13,15 @@ def _span_name(row: Row) -> str:
     return f"tool {row['tool_name']}" if row["tool_name"] else str(row["name"])
 
 
-def _lowest_reward(run: Database, chosen: str) -> Iterator[str]:
-    scored = f"FROM _current WHERE NOT validate AND isfinite(reward) AND {chosen}"
-    ((low, high),) = run.tuples(f"SELECT min(reward), max(reward) {scored}")
-    if low == high:
+def _lowest_reward(run: Database, chosen: str, steps: list[Row]) -> Iterator[str]:
+    ends = {step[end] for step in steps if step["scored"] for end in ("reward_min", "reward_max")}
+    if len(ends) < 2:
         return
     for worst in run.query(f"""
         SELECT trace_id, experiment_name, trial, step, sample_index, rollout_n, reward, failed_spans,
-               count(*) OVER () AS tied {scored}
-        AND reward = {literal(repr(low))}::DOUBLE ORDER BY failed_spans DESC, step DESC, place LIMIT 1"""):
+               count(*) OVER () AS tied
+        FROM _current WHERE NOT validate AND {chosen} AND reward = {literal(repr(min(ends)))}::DOUBLE
+        ORDER BY failed_spans DESC, step DESC, place LIMIT 1"""):
         verdict = f"{prefix_of(run, worst)}the lowest reward, {worst['reward']:g}, "
         verdict += f"went to {step_name(worst)}, {rollout_name(worst)}"
         if worst["tied"] > 1:
@@ -32,8 +32,9 @@ def _lowest_reward(run: Database, chosen: str) -> Iterator[str]:
         yield verdict
 
 
-def verdicts(run: Database, chosen: str) -> list[str]:
-    found = list(_lowest_reward(run, chosen))
+def verdicts(run: Database, chosen: str, steps: list[Row]) -> list[str]:
+    """`steps` are the figures of the chosen training steps."""
+    found = list(_lowest_reward(run, chosen, steps))
     if run.query(f"SELECT 1 FROM _current WHERE batch_timed AND {chosen} LIMIT 1"):
         found.append("generation was batched: a rollout's time is its batch's, so no straggler can be named")
     return found
