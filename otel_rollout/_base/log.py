@@ -45,6 +45,8 @@ def is_debugging() -> bool:
 
 def printable(text: str) -> str:
     """Spell out the characters that a terminal would obey or hide instead of showing."""
+    if text.isascii() and text.isprintable():
+        return text
     return HIDDEN_CHARACTER.sub(lambda match: ascii(match.group())[1:-1], text)
 
 

@@ -11,21 +11,12 @@ from otel_rollout._base.interruptions import reraise_interruption
 from otel_rollout._base.log import warn_once
 from otel_rollout._journal.damage import DAMAGED_PAYLOAD
 from otel_rollout._journal.span_record import SpanRecord
-from otel_rollout._messages import (
-    JUDGE,
-    POLICY,
-    Entry,
-    Message,
-    RolloutThreads,
-    SpanData,
-    is_raw,
-    read_messages,
-    read_prompt,
-)
+from otel_rollout._messages import JUDGE, POLICY, Message, SpanData, is_raw, read_messages, read_prompt, threads_of
 from otel_rollout._messages.chat import is_message
 from otel_rollout._messages.foreign_spans import foreign_kind
 from otel_rollout._messages.message import message_key, raw_message, role_of
 from otel_rollout._messages.prompts import ID_ARGUMENTS
+from otel_rollout._messages.threads import Thread, Threads, numbered, transcript_of
 from otel_rollout._messages.values import first, members
 from otel_rollout._payload.pieces import TemplateParser
 
@@ -36,7 +27,7 @@ _NUMBER_LISTS = (b"_ids", b"logprobs", b"log_probs", b"_mask")
 _LONG_LIST, SMALL_PAYLOAD = 512, 4096
 
 
-@dataclass
+@dataclass(slots=True)
 class Span:
     """`input` and `output` are parsed JSON. `end_ns` is None while the span is open."""
 
@@ -62,18 +53,6 @@ class Span:
         while pending:
             yield (span := pending.pop())
             pending += reversed(span.children)
-
-
-@dataclass
-class Thread:
-    """Model calls that each continue the one before. It holds only the messages that no earlier thread has."""
-
-    number: int
-    # "judge" under a reward op, else "policy".
-    source: str
-    messages: list[dict[str, Any]]
-    # For each message, the span that first had it.
-    span_ids: list[str]
 
 
 @dataclass
@@ -139,9 +118,10 @@ def build_trace(
     """`skips_lists` is for callers that need the messages, and not the calls' ids and logprobs."""
     parser = parser or TemplateParser()
     records = sorted(records, key=lambda record: (record.attributes.get(keys.ANNOTATED_NS, 0), record.start_ns))
+    annotations = [record for record in records if record.kind == "annotation"]
     # Only annotations are here when the rollout was recorded on a host whose directory is missing.
     shown = [record for record in records if record.kind != "annotation"] or records
-    moved = {key: value for record in records for key, value in record.late_identity.items()}
+    moved = {key: value for record in annotations for key, value in record.late_identity.items()}
     spans = {
         record.span_id: Span(
             span_id=record.span_id,
@@ -163,23 +143,21 @@ def build_trace(
         if record is not top:
             spans.get(record.parent_id or "", root).children.append(spans[record.span_id])
     late = dict(root.attributes)
-    for record in records:
-        late |= record.attributes if record.kind == "annotation" else {}
+    for record in annotations:
+        late |= record.attributes
 
     calls = list(_llm_and_tool_spans(root, {record.span_id: record for record in shown}))
     try:
-        entries, prompt = _entries(root, calls)
-        threads, parse_error = _threads(entries), None
+        (threads, prompt), parse_error = _threads(root, calls), None
     except Exception as error:  # a payload may have any shape, and one rollout must not take down its run
         reraise_interruption(error)
-        threads, parse_error = _threads(_raw_entries(root, calls)), f"{type(error).__name__}: {error}"
-        prompt = []
+        threads, prompt, parse_error = _raw_threads(root, calls), [], f"{type(error).__name__}: {error}"
         warn_once(
             "unparsed rollout",
             f"the messages of trace {top.trace_id} could not be parsed ({parse_error}). "
             "It is shown as raw data, and so is any other like it.",
         )
-    transcript = [message for thread in threads if thread.source == POLICY for message in thread.messages]
+    transcript = transcript_of(threads)
     return Trace(
         top.trace_id,
         root,
@@ -214,13 +192,14 @@ def _llm_and_tool_spans(root: Span, records: dict[str, SpanRecord]) -> Iterator[
         span, source, outer_ids = pending.pop()
         if (kind := "llm" if span.span_id in turns else span.kind) in ("llm", "tool"):
             record = records[span.span_id]
-            events = [(event["name"], event["attributes"]) for event in record.events]
+            is_ours = record.library == keys.LIBRARY
+            events = None if is_ours else [(event["name"], event["attributes"]) for event in record.events]
             yield SpanData(
-                *(span.span_id, span.start_ns, kind, source, outer_ids, span.attributes, span.input, span.output),
-                events=None if record.library == keys.LIBRARY else events,
+                span.span_id, span.start_ns, kind, source, outer_ids, span.attributes, span.input, span.output, events
             )
             outer_ids += (span.span_id,)
-        pending += [(child, JUDGE if span.kind == "reward" else source, outer_ids) for child in span.children[::-1]]
+        for child in reversed(span.children):
+            pending.append((child, JUDGE if span.kind == "reward" else source, outer_ids))
 
 
 def _replies(messages: Iterable[Message]) -> set[Any]:
@@ -263,46 +242,34 @@ def opening_chat(root: Span) -> list[Message]:
     return []
 
 
-def _entries(root: Span, spans: list[SpanData]) -> tuple[list[Entry], list[Message]]:
-    """All the messages, and the prompt."""
-    opening, given = opening_chat(root), chat_in(root.output)
-    is_given = root.attributes.get(keys.OUTPUT_GIVEN) or (
-        isinstance(root.output, dict) and "response_mask" in root.output
-    )
-    if not (given and is_given):
-        built = RolloutThreads()
-        built.add_spans(spans)
-        entries = built.entries(opening)
+def _threads(root: Span, spans: list[SpanData]) -> tuple[list[Thread], list[Message]]:
+    """The threads, and the prompt."""
+    opening = opening_chat(root)
+    is_given = root.attributes.get(keys.OUTPUT_GIVEN) or "response_mask" in members(root.output)
+    if not (given := chat_in(root.output) if is_given else []):
+        threads, first_prompt = threads_of(spans, opening)
+        transcript = transcript_of(threads)
         # Older runs do not say who wrote the root's output, so it is used if it has a reply that the spans lack.
-        says_more = _replies(given) - _replies(entry.message for entry in entries)
-        if not says_more and any(entry.source == POLICY for entry in entries):
-            return entries, opening or built.first_prompt
+        given = [] if root.output == {"messages": transcript} else chat_in(root.output)
+        says_more = given and _replies(given) - _replies(each for thread in threads for each in thread.messages)
+        if transcript and not says_more:
+            return threads, opening or first_prompt
         given = given if says_more else opening or given
-    built = RolloutThreads()
+    begun = Threads()
     if given:
-        built.threads.add_call(root.span_id, POLICY, given, [])
+        begun.add_call(root.span_id, POLICY, given, [])
     # A rollout may be continued after its root has ended.
-    built.add_spans(span for span in spans if span.source == JUDGE or span.start_ns > (root.end_ns or span.start_ns))
-    return built.entries(), opening
+    rest = (span for span in spans if span.source == JUDGE or span.start_ns > (root.end_ns or span.start_ns))
+    return threads_of(rest, threads=begun)[0], opening
 
 
-def _raw_entries(root: Span, calls: list[SpanData]) -> list[Entry]:
+def _raw_threads(root: Span, calls: list[SpanData]) -> list[Thread]:
     payloads = [] if calls else [(POLICY, root.span_id, root.input), (POLICY, root.span_id, root.output)]
     for call in sorted(calls, key=lambda call: call.start_ns):
         # Another library's span has its content in its attributes and events.
         held = (call.input, call.output) if call.events is None else (call.attributes, call.events or None)
         payloads += [(call.source, call.span_id, payload) for payload in held]
-    return [
-        Entry(int(source == JUDGE), position, source, span_id, raw_message(payload))
-        for position, (source, span_id, payload) in enumerate(payloads)
-        if payload is not None
-    ]
-
-
-def _threads(entries: list[Entry]) -> list[Thread]:
-    threads: dict[int, Thread] = {}
-    for entry in sorted(entries, key=lambda entry: entry.source != POLICY):
-        thread = threads.setdefault(entry.thread, Thread(len(threads), entry.source, [], []))
-        thread.messages.append(entry.message)
-        thread.span_ids.append(entry.span_id)
-    return list(threads.values())
+    return numbered(
+        (source, [(span_id, raw_message(each)) for by, span_id, each in payloads if by == source and each is not None])
+        for source in (POLICY, JUDGE)
+    )

@@ -85,9 +85,9 @@ from otel_rollout._messages.foreign_spans import ForeignSpan, read_foreign_count
 from otel_rollout._messages.message import Message, content_text, is_raw, message_row, message_text
 from otel_rollout._messages.prompts import Request, read_prompt, read_request
 from otel_rollout._messages.replies import engine_output_as_data, read_reply
-from otel_rollout._messages.rollout_threads import JUDGE, POLICY, RolloutThreads, SpanData
+from otel_rollout._messages.rollout_threads import SpanData, threads_of
 from otel_rollout._messages.streams import StreamAssembler, is_stream_chunk
-from otel_rollout._messages.threads import Entry, Threads
+from otel_rollout._messages.threads import JUDGE, POLICY, Thread, Threads
 from otel_rollout._messages.token_counts import count_tokens, sequence_lengths
 from otel_rollout._messages.usage import Usage, read_usage
 
@@ -96,8 +96,8 @@ from otel_rollout._messages.usage import Usage, read_usage
 #     read_reply             the choices in its output, each a list of messages
 #     read_messages          a list of messages in any shape
 #     read_foreign_span      another library's span as a model call or a tool call
-#     Threads                a rollout's calls as threads, with each message once as an Entry
-#     RolloutThreads         the same from its spans, each given as SpanData
+#     Threads                a rollout's calls as threads, with each message once
+#     threads_of             the same from its spans, each given as SpanData
 #
 # From live objects too, and cheap:
 #     read_request           the model and the token limit that were asked for
@@ -116,13 +116,12 @@ from otel_rollout._messages.usage import Usage, read_usage
 __all__ = [
     "JUDGE",
     "POLICY",
-    "Entry",
     "ForeignSpan",
     "Message",
     "Request",
-    "RolloutThreads",
     "SpanData",
     "StreamAssembler",
+    "Thread",
     "Threads",
     "Usage",
     "content_text",
@@ -141,4 +140,5 @@ __all__ = [
     "read_request",
     "read_usage",
     "sequence_lengths",
+    "threads_of",
 ]

@@ -4,7 +4,7 @@ import base64
 from collections.abc import Sequence
 from typing import Any
 
-from otel_rollout._messages.message import ROLES, Message, content_text, raw_message, raw_text, tool_call
+from otel_rollout._messages.message import ROLES, Message, content_text, raw_message, raw_text, text_message, tool_call
 from otel_rollout._messages.values import first, items, json_text, members, string
 
 _TEXTS = ("text", "input_text", "output_text", "summary_text", "reasoning_text", "refusal")
@@ -133,12 +133,9 @@ class MessageBuilder:
 
 
 def tool_message(result: Any, name: Any = None, call_id: Any = None) -> Message:
-    draft = MessageBuilder("tool")
     if items(result) and all(members(part).get("type") in _TEXTS + _IMAGES for part in result):
-        draft.add_content(result)
-    elif result is not None:
-        draft.add_text(json_text(result))
-    return _labelled(draft.messages()[0], name, call_id)
+        return _labelled(read_parts("tool", result)[0], name, call_id)
+    return _labelled(text_message("tool", "" if result is None else json_text(result)), name, call_id)
 
 
 def _labelled(message: Message, name: Any, call_id: Any) -> Message:

@@ -58,9 +58,14 @@ def _image_placeholder(url: str) -> str:
     return f"[image: {url[:200]}]" if url.startswith(("http", "/", "file:", "gs:", "s3:")) else "[image]"
 
 
+def _without_data_urls(text: str) -> str:
+    return _BASE64.sub("...", text) if ";base64," in text else text
+
+
 def without_base64(text: str) -> str:
     """For JSON text that may hold an image."""
-    return _ENCODED_FIELD.sub(r"\1...", _BASE64.sub("...", text))
+    text = _without_data_urls(text)
+    return _ENCODED_FIELD.sub(r"\1...", text) if len(text) > 200 else text
 
 
 def content_text(message: Message) -> str:
@@ -70,7 +75,7 @@ def content_text(message: Message) -> str:
         content = "\n".join(
             part["text"] if part["type"] == "text" else _image_placeholder(part["image_url"]["url"]) for part in content
         )
-    return _BASE64.sub("...", content) if ";base64," in content else content
+    return _without_data_urls(content)
 
 
 def _spelled(escapes: re.Match[str]) -> str:
@@ -82,7 +87,7 @@ def _spelled(escapes: re.Match[str]) -> str:
 def _readable_json(text: str) -> str:
     """By default json.dumps writes all that is not ASCII as escapes, which nobody can read or search for."""
     is_json = "\\u" in text and ("<tool_response>" in text or parsed(text) is not text)
-    return _BASE64.sub("...", _ESCAPES.sub(_spelled, text) if is_json else text)
+    return _without_data_urls(_ESCAPES.sub(_spelled, text) if is_json else text)
 
 
 def _shown_content(message: Message) -> str:

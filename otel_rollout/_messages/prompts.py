@@ -64,7 +64,7 @@ def _scopes(arguments: dict[str, Any]) -> list[dict[str, Any]]:
     """The arguments, then the objects in them, outermost first."""
     scopes = level = [arguments]
     for _ in range(3):
-        level = [
+        level = level and [
             _positional(value) if name == "args" and items(value) else value
             for scope in level
             for name, value in scope.items()
@@ -96,7 +96,7 @@ def _as_turn(name: str, value: Any) -> list[Message] | None:
 def _find_chat(scopes: list[dict[str, Any]], read: Reader) -> list[Message] | None:
     for scope in scopes:
         for name in _CHATS:
-            if chat := _as_chat(scope.get(name), read):
+            if name in scope and (chat := _as_chat(scope[name], read)):
                 return chat
     for scope in scopes:
         for name, value in scope.items():
@@ -107,7 +107,11 @@ def _find_chat(scopes: list[dict[str, Any]], read: Reader) -> list[Message] | No
 
 
 def _find_turn(scopes: list[dict[str, Any]], names: tuple[str, ...]) -> list[Message] | None:
-    return next((turn for scope in scopes for name in names if (turn := _as_turn(name, scope.get(name)))), None)
+    for scope in scopes:
+        for name in names:
+            if name in scope and (turn := _as_turn(name, scope[name])):
+                return turn
+    return None
 
 
 def read_prompt(arguments: Any, output: Any = None, read: Reader = read_messages) -> list[Message]:

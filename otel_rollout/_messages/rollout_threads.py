@@ -12,10 +12,9 @@ from otel_rollout._messages.foreign_spans import read_foreign_span
 from otel_rollout._messages.message import Message, is_raw, raw_message, text_message
 from otel_rollout._messages.prompts import ID_ARGUMENTS, Reader, read_prompt
 from otel_rollout._messages.replies import Choices, read_reply
-from otel_rollout._messages.threads import Entry, Threads
+from otel_rollout._messages.threads import JUDGE, POLICY, Thread, Threads
 from otel_rollout._messages.values import first, items, members, string
 
-POLICY, JUDGE = "policy", "judge"
 GENERATED_IDS = ("response_ids", "token_ids", "output_ids", "completion_ids")
 _USUAL_SPECIAL_TOKEN = r"<\|\w{1,40}\|>"
 
@@ -59,7 +58,7 @@ def _only_ids(messages: Sequence[Message], holder: Any, names: Sequence[str]) ->
 
 def _with_few_ids(arguments: Any) -> Any:
     """A prompt of ids is never shown as such, so printing all of them would be wasted."""
-    if type(arguments) is not dict:
+    if type(arguments) is not dict or arguments.keys().isdisjoint(ID_ARGUMENTS):
         return arguments
     long = {name: ids[:8] for name in ID_ARGUMENTS if len(ids := items(arguments.get(name))) > 64}
     return arguments | long if long else arguments
@@ -105,74 +104,66 @@ def read_call(span: SpanData, read: Reader = read_messages) -> _Call:
     return _Call(prompt, choices, from_ids)
 
 
-class RolloutThreads:
-    def __init__(self) -> None:
-        self.threads = Threads()
-        self.first_prompt: list[Message] = []
-        self._readers = {POLICY: ChatReader(), JUDGE: ChatReader()}
-        self._begins_with_ids = False
-        # Spans that have a model call inside, and those whose reply such a call has given.
-        self._around_calls: set[str] = set()
-        self._around_replies: set[str] = set()
+def _each_request_once(spans: list[SpanData]) -> tuple[dict[str, _Call], set[str]]:
+    """The calls that count, and the ids of the spans that have a call inside.
 
-    def add_spans(self, spans: Iterable[SpanData]) -> None:
-        """Spans that have ended. An outer span may come in a later batch than those inside it."""
-        spans = sorted(spans, key=lambda span: span.start_ns)
-        calls = self._each_request_once(spans)
-        tools = {span.span_id for span in spans if span.kind == "tool"}
-        for span in spans:
-            if call := calls.get(span.span_id):
-                if span.source == POLICY and not self.first_prompt:
-                    self.first_prompt, self._begins_with_ids = call.prompt, call.from_ids
-                between = "tool" if call.from_ids else "user"
-                self.threads.add_call(span.span_id, span.source, call.prompt, call.choices, between)
-            elif span.kind == "tool":
-                # The model is told the outer tool's result, unless that tool runs an agent of its own.
-                outer = next((each for each in reversed(span.outer_ids) if each in tools), None)
-                if outer is None or outer in self._around_calls:
-                    self._add_tool_result(span)
+    Of nested llm spans the innermost is nearest to the model, but only the outer one may be readable.
+    """
+    readers = {POLICY: ChatReader(), JUDGE: ChatReader()}
+    read = ((span.span_id, read_call(span, readers[span.source])) for span in spans if span.kind == "llm")
+    calls = {span_id: call for span_id, call in read if call.prompt or call.choices}
+    nested = {span.span_id: span.outer_ids for span in spans if span.outer_ids and span.span_id in calls}
+    inside: dict[str, list[str]] = {}
+    for span_id, outer_ids in nested.items():
+        for outer in outer_ids:
+            inside.setdefault(outer, []).append(span_id)
+    for outer, inner in inside.items():
+        # A chat says more than the same request as ids.
+        is_chat = outer in calls and calls[outer].has_reply and not calls[outer].from_ids
+        if is_chat and len(inner) == 1 and inner[0] in calls and calls[inner[0]].from_ids:
+            del calls[inner[0]], nested[inner[0]]
+    around_calls = set().union(*nested.values())
+    around_replies = set().union(*(outer_ids for span_id, outer_ids in nested.items() if calls[span_id].has_reply))
+    for outer in around_calls & calls.keys():
+        if outer in around_replies or not calls[outer].has_reply:
+            del calls[outer]
+    for span_id in [span_id for span_id, outer_ids in nested.items() if not calls.keys().isdisjoint(outer_ids)]:
+        calls.pop(span_id, None)
+    return calls, around_calls
 
-    def _each_request_once(self, spans: list[SpanData]) -> dict[str, _Call]:
-        """Of nested llm spans the innermost is nearest to the model, but only the outer one may be readable."""
-        outer_ids = {span.span_id: span.outer_ids for span in spans if span.kind == "llm"}
-        calls = {span.span_id: read_call(span, self._readers[span.source]) for span in spans if span.kind == "llm"}
-        calls = {span_id: call for span_id, call in calls.items() if call.prompt or call.choices}
-        inside: dict[str, list[str]] = {}
-        for span_id in calls:
-            for outer in outer_ids[span_id]:
-                inside.setdefault(outer, []).append(span_id)
-        for outer, inner in inside.items():
-            # A chat says more than the same request as ids.
-            is_chat = outer in calls and calls[outer].has_reply and not calls[outer].from_ids
-            if is_chat and len(inner) == 1 and inner[0] in calls and calls[inner[0]].from_ids:
-                del calls[inner[0]]
-        for span_id, call in calls.items():
-            self._around_calls.update(outer_ids[span_id])
-            self._around_replies.update(outer_ids[span_id] if call.has_reply else ())
-        kept = {
-            span_id: call
-            for span_id, call in calls.items()
-            if span_id not in (self._around_replies if call.has_reply else self._around_calls)
-        }
-        return {span_id: call for span_id, call in kept.items() if kept.keys().isdisjoint(outer_ids[span_id])}
 
-    def _add_tool_result(self, span: SpanData) -> None:
-        name, call_id = span.attributes.get(keys.TOOL_NAME), span.attributes.get(keys.TOOL_CALL_ID)
-        result = span.output
-        if span.events is not None:
-            foreign = read_foreign_span(span.attributes, span.events)
-            name, call_id, result = foreign.tool_name, foreign.tool_call_id, foreign.tool_result
-        if result is not None:
-            self.threads.add_tool_result(span.span_id, span.source, string(name), result, string(call_id) or None)
+def _add_tool_result(threads: Threads, span: SpanData) -> None:
+    name, call_id = span.attributes.get(keys.TOOL_NAME), span.attributes.get(keys.TOOL_CALL_ID)
+    result = span.output
+    if span.events is not None:
+        foreign = read_foreign_span(span.attributes, span.events)
+        name, call_id, result = foreign.tool_name, foreign.tool_call_id, foreign.tool_result
+    if result is not None:
+        threads.add_tool_result(span.span_id, span.source, string(name), result, string(call_id) or None)
 
-    def entries(self, chat: Sequence[Message] = ()) -> list[Entry]:
-        """`chat` is what the rollout began with. It stands in for a first prompt that was given as token ids."""
-        entries = self.threads.entries()
-        at = next((at for at, entry in enumerate(entries) if entry.source == POLICY), None)
-        if not (chat and self._begins_with_ids) or at is None:
-            return entries
-        opening = entries[at]
-        rest = [entry for entry in entries[at + 1 :] if entry.thread == opening.thread]
-        thread = [opening._replace(message=message) for message in chat] + rest
-        entries[at : at + 1 + len(rest)] = [entry._replace(position=n) for n, entry in enumerate(thread)]
-        return entries
+
+def threads_of(
+    spans: Iterable[SpanData], chat: Sequence[Message] = (), threads: Threads | None = None
+) -> tuple[list[Thread], list[Message]]:
+    """The threads, after any that are given, and the policy's first prompt.
+
+    `chat` is what the rollout began with. It stands in for a first prompt that was given as token ids.
+    """
+    spans, threads = sorted(spans, key=lambda span: span.start_ns), threads or Threads()
+    calls, around_calls = _each_request_once(spans)
+    tools = {span.span_id for span in spans if span.kind == "tool"}
+    opening = _Call([], [])
+    for span in spans:
+        if call := calls.get(span.span_id):
+            opening = call if span.source == POLICY and not opening.prompt else opening
+            threads.add_call(span.span_id, span.source, call.prompt, call.choices, "tool" if call.from_ids else "user")
+        elif span.kind == "tool":
+            # The model is told the outer tool's result, unless that tool runs an agent of its own.
+            outer = [each for each in span.outer_ids if each in tools]
+            if not outer or outer[-1] in around_calls:
+                _add_tool_result(threads, span)
+    found = threads.threads()
+    if chat and opening.from_ids and found and found[0].source == POLICY:
+        found[0].messages[:1] = chat
+        found[0].span_ids[:1] = found[0].span_ids[:1] * len(chat)
+    return found, opening.prompt

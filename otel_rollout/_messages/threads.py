@@ -1,32 +1,49 @@
 """Sorts a rollout's model calls into threads, and keeps each message once."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 from otel_rollout._messages.chat import plain_text, tool_message
 from otel_rollout._messages.message import (
     Message,
     is_raw,
     message_key,
-    role_of,
     text_message,
     without_thinking,
 )
 from otel_rollout._messages.text_history import Alignment, Segment, align
 
 Key = tuple[str, str, Hashable]
+POLICY, JUDGE = "policy", "judge"
 
 _RECENT = 64  # threads that are searched one by one
-_NODE_BYTES = 400
 
 
-class Entry(NamedTuple):
-    thread: int
-    position: int
+@dataclass
+class Thread:
+    """Model calls that each continue the one before. It holds only the messages that no earlier thread has."""
+
+    number: int
+    # "judge" under a reward op, else "policy".
     source: str
-    span_id: str
-    message: Message
+    messages: list[dict[str, Any]]
+    # For each message, the span that first had it.
+    span_ids: list[str]
+
+
+def numbered(threads: Iterable[tuple[str, Sequence[tuple[str, Message]]]]) -> list[Thread]:
+    """From each one's source, and its messages with their spans' ids. The policy's come first."""
+    in_order = sorted((each for each in threads if each[1]), key=lambda each: each[0] != POLICY)
+    return [
+        Thread(number, source, [message for _, message in said], [span_id for span_id, _ in said])
+        for number, (source, said) in enumerate(in_order)
+    ]
+
+
+def transcript_of(threads: Iterable[Thread]) -> list[Message]:
+    return [message for thread in threads if thread.source == POLICY for message in thread.messages]
 
 
 class _Node:
@@ -36,9 +53,10 @@ class _Node:
 
     def __init__(self) -> None:
         self.children: dict[Key, _Node] = {}
-        self.threads: list[_Thread] = []
+        # By number: a cycle would keep every rollout's messages until the next garbage collection.
+        self.threads: list[int] = []
 
-    def follow(self, keys: Sequence[Key], known: int) -> "tuple[_Node, int, _Thread | None, int]":
+    def follow(self, keys: Sequence[Key], known: int) -> "tuple[_Node, int, int | None, int]":
         """From here, which is `known` keys in: the last node on the way and its depth, and the last thread and its."""
         node, thread, continued = self, None, 0
         for key in keys[known:]:
@@ -49,18 +67,16 @@ class _Node:
                 thread, continued = node.threads[0], known
         return node, known, thread, continued
 
-    def extended(self, keys: Sequence[Key]) -> "_Node":
-        node = self
-        for key in keys:
-            node = node.children.get(key) or node.children.setdefault(key, _Node())
-        return node
+    def child(self, key: Key) -> "_Node":
+        return self.children.get(key) or self.children.setdefault(key, _Node())
 
 
 class _Thread:
     def __init__(self, number: int, source: str) -> None:
         self.number = number
         self.source = source
-        self.entries: list[Entry] = []
+        # Each with the id of the span that first had it.
+        self.messages: list[tuple[str, Message]] = []
         self.end: _Node | None = None
         self.reply: Message | None = None
         self.reply_key: Key | None = None
@@ -69,11 +85,6 @@ class _Thread:
         self.openings: tuple[str, ...] = ()
         # From tool spans, until a prompt shows what the model was told.
         self.tool_results: list[tuple[str, Message]] = []
-
-    def show(self, span_id: str, messages: Sequence[Message]) -> list[Entry]:
-        start = len(self.entries)
-        self.entries += [Entry(self.number, at, self.source, span_id, each) for at, each in enumerate(messages, start)]
-        return self.entries[start:]
 
 
 class _Source:
@@ -87,6 +98,13 @@ class _Source:
         self.neighbours: set[tuple[Key | None, Key]] = set()
         # Threads whose last reply no prompt has repeated, the latest last.
         self.waiting: list[_Thread] = []
+        self.has_tool_calls = False
+
+    def remember(self, previous: Key | None, key: Key) -> Key:
+        """Notes that a message was shown, and after which. Returns what is `previous` to the next."""
+        self.shown.add(key := _loose(key))
+        self.neighbours.add((previous, key))
+        return key
 
 
 def _key(message: Message) -> Key:
@@ -115,11 +133,7 @@ def _restates(message: Message, key: Key, thread: _Thread, shown: set[Key]) -> b
 class Threads:
     """A rollout's threads. Give it calls and tool results in the order in which they began; it changes no message."""
 
-    def __init__(self, clean: Callable[[str], str] = str.strip) -> None:
-        """`clean` tidies the text between two replies in a plain-text prompt."""
-        self._clean = clean
-        # Roughly the bytes that it holds.
-        self.size = 0
+    def __init__(self) -> None:
         self._threads: list[_Thread] = []
         self._sources: defaultdict[str, _Source] = defaultdict(_Source)
 
@@ -130,8 +144,8 @@ class Threads:
         prompt: Sequence[Message],
         choices: Sequence[Sequence[Message]],
         between_role: str = "user",
-    ) -> list[Entry]:
-        """Returns what this call is the first to show. Each choice after the first begins a thread.
+    ) -> None:
+        """Each choice after the first begins a thread.
 
         Text between two replies in a plain-text prompt gets `between_role`, or `tool` if a tool ran meanwhile.
         """
@@ -141,10 +155,11 @@ class Threads:
             len(state.previous_messages) if prompt[: len(state.previous_messages)] == state.previous_messages else 0
         )
         keys = state.previous_prompt[:repeated] + [_key(message) for message in prompt[repeated:]]
-        node, known, thread, continued = state.previous_node.follow(keys, repeated) if repeated else (None, 0, None, 0)
-        if node is None or thread is None:
-            node, known, thread, continued = state.root.follow(keys, 0)
-        if any(key[0] == "assistant" for key in keys[continued:known]):
+        node, known, number, continued = state.previous_node.follow(keys, repeated) if repeated else (None, 0, None, 0)
+        if node is None or number is None:
+            node, known, number, continued = state.root.follow(keys, 0)
+        thread = None if number is None else self._threads[number]
+        if thread is not None and any(key[0] == "assistant" for key in keys[continued:known]):
             thread = None  # another thread with the same beginning has shown those turns
         earlier: _Thread | None
         text = plain_text(prompt)
@@ -155,7 +170,7 @@ class Threads:
         elif text is not None and (found := self._align(state, text)):
             aligned, alignment = found
             role = "tool" if aligned.tool_results and alignment.has_last_reply else between_role
-            new = [text_message(role, cleaned) for each in alignment.new if (cleaned := self._clean(each))]
+            new = [text_message(role, cleaned) for each in alignment.new if (cleaned := each.strip())]
             segments, thread = alignment.segments, aligned if alignment.continues else None
             earlier = aligned if alignment.has_last_reply else None
         else:
@@ -169,20 +184,19 @@ class Threads:
         elif state.waiting and (latest := state.waiting[-1]).tool_results:
             told = [message["content"] for message in new]
             latest.tool_results = [each for each in latest.tool_results if each[1]["content"] not in told]
-        self._remember(state, keys, min(known, continued) if thread else known)
-        self.size += sum(_NODE_BYTES + len(key[1]) for key in keys[known:])
-        if thread is None:
-            self.size += 8 * len(segments)
-        self.size += sum(len(str(each["content"])) for part in (new, *choices) for each in part)
-        node, entries = node.extended(keys[known:]), []
+        start = min(known, continued) if thread else known
+        previous = _loose(keys[start - 1]) if start else None
+        for key in keys[start:]:
+            previous = state.remember(previous, key)
+        for key in keys[known:]:
+            node = node.child(key)
         state.previous_prompt, state.previous_messages, state.previous_node = keys, prompt, node
         for choice in choices or [()]:
             if thread is None:
                 self._threads.append(thread := _Thread(len(self._threads), source))
-            entries += thread.show(span_id, [*new, *choice])
+            thread.messages += [(span_id, message) for message in (*new, *choice)]
             self._end_with(state, thread, node, choice, segments)
             thread, new = None, []
-        return entries
 
     def _align(self, state: _Source, text: str) -> tuple[_Thread, Alignment] | None:
         best, fewest, stripped = None, len(text) + 1, text.lstrip()
@@ -218,13 +232,6 @@ class Threads:
                 new.append(prompt[at])
         return new, earlier
 
-    def _remember(self, state: _Source, keys: Sequence[Key], start: int) -> None:
-        previous = _loose(keys[start - 1]) if start else None
-        for key in map(_loose, keys[start:]):
-            state.shown.add(key)
-            state.neighbours.add((previous, key))
-            previous = key
-
     def _answered(self, state: _Source, thread: _Thread) -> None:
         thread.tool_results = []
         if thread in state.waiting:
@@ -233,43 +240,40 @@ class Threads:
     def _end_with(
         self, state: _Source, thread: _Thread, prompt: _Node, choice: Sequence[Message], segments: list[Segment]
     ) -> None:
-        # A later prompt has the real message in place of a reply that we could not read.
-        reply = [message for message in choice if not is_raw(message)]
-        keys = [_key(message) for message in reply]
-        self._remember(state, keys, 0)
         if thread.end is not None:
-            thread.end.threads.remove(thread)
-        thread.end = prompt.extended(keys)
-        thread.end.threads.append(thread)
-        thread.reply = reply[-1] if reply and role_of(reply[-1]) == "assistant" else None
-        thread.reply_key = _loose(keys[-1]) if thread.reply else None
-        if segments[:1] != thread.segments[:1]:
-            thread.openings = (segments[0].text, without_thinking(segments[0].text)) if segments else ()
-        thread.segments = segments and [*segments, *(Segment(key[1], True) for key in keys)]
+            thread.end.threads.remove(thread.number)
+        opening = thread.segments[:1]
+        thread.end, thread.segments, thread.reply, thread.reply_key = prompt, list(segments), None, None
+        previous = None
+        for message in choice:
+            # A later prompt has the real message in place of a reply that we could not read.
+            if not is_raw(message):
+                thread.end = thread.end.child(key := _key(message))
+                previous = state.remember(previous, key)
+                thread.reply, thread.reply_key = (message, previous) if key[0] == "assistant" else (None, None)
+                if segments:
+                    thread.segments.append(Segment(key[1], True))
+        thread.end.threads.append(thread.number)
+        state.has_tool_calls |= "tool_calls" in (thread.reply or ())
+        if segments[:1] != opening:
+            thread.openings = tuple({segments[0].text, without_thinking(segments[0].text)}) if segments else ()
         state.waiting.append(thread)
 
     def add_tool_result(self, span_id: str, source: str, name: str, result: Any, call_id: str | None = None) -> None:
         """Shown after the call that asked for it, unless a later prompt goes on from that call."""
-        recent = self._sources[source].waiting[: -_RECENT - 1 : -1]
-        for thread in [each for each in recent if each.reply and "tool_calls" in each.reply]:
+        state = self._sources[source]
+        for thread in state.waiting[: -_RECENT - 1 : -1] if state.has_tool_calls else ():
+            if not (thread.reply and "tool_calls" in thread.reply):
+                continue
             answered = [message.get("tool_call_id") for _, message in thread.tool_results]
-            calls = [call for call in (thread.reply or {}).get("tool_calls", ()) if call["id"] not in answered]
+            calls = [call for call in thread.reply["tool_calls"] if call["id"] not in answered]
             calls = [call for call in calls if (call["id"] == call_id if call_id else call["function"]["name"] == name)]
             if calls:
                 # Of two calls of one tool, we cannot tell which this was.
                 thread.tool_results.append((span_id, tool_message(result, name, len(calls) == 1 and calls[0]["id"])))
                 return
-        if recent:
-            recent[0].tool_results.append((span_id, tool_message(result, name, call_id)))
+        if state.waiting:
+            state.waiting[-1].tool_results.append((span_id, tool_message(result, name, call_id)))
 
-    def entries(self) -> list[Entry]:
-        """Every message once, thread by thread."""
-        entries: list[Entry] = []
-        for thread in self._threads:
-            entries += thread.entries
-            for at, (span_id, message) in enumerate(thread.tool_results, len(thread.entries)):
-                entries.append(Entry(thread.number, at, thread.source, span_id, message))
-        return entries
-
-    def transcript(self, source: str = "policy") -> list[Message]:
-        return [entry.message for entry in self.entries() if entry.source == source]
+    def threads(self) -> list[Thread]:
+        return numbered((thread.source, thread.messages + thread.tool_results) for thread in self._threads)

@@ -4,8 +4,8 @@ import re
 from typing import Any
 
 from otel_rollout._base import keys
-from otel_rollout._index.trace import Thread, Trace
-from otel_rollout._messages import POLICY, Message, SpanData, content_text, is_raw
+from otel_rollout._index.trace import Trace
+from otel_rollout._messages import POLICY, Message, SpanData, Thread, content_text, is_raw
 from otel_rollout._messages.message import role_of
 from otel_rollout._messages.rollout_threads import read_call
 from otel_rollout._messages.values import json_text, members, parsed

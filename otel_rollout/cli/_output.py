@@ -23,6 +23,7 @@ from otel_rollout._payload.number_lists import non_finite_name
 from otel_rollout.analysis._json_output import standard_json
 
 _PROGRESS_LINE_S = 5
+json_line = json.JSONEncoder(ensure_ascii=False, default=str).encode
 
 
 def console() -> Console:
@@ -31,16 +32,14 @@ def console() -> Console:
 
 
 def as_text(value: Any, limit: int | None = None) -> str:
-    if isinstance(value, float):
-        text = (
-            non_finite_name(value)
-            if not math.isfinite(value)
-            else f"{value:.0f}"
-            if abs(value) >= 1000
-            else f"{value:.3g}"
-        )
-    elif isinstance(value, dict | list):
-        text = json.dumps(value, ensure_ascii=False, default=str)
+    if isinstance(value, str):
+        text = value
+    elif isinstance(value, float) and not math.isfinite(value):
+        text = non_finite_name(value)
+    elif isinstance(value, float):
+        text = f"{value:.0f}" if abs(value) >= 1000 else f"{value:.3g}"
+    elif isinstance(value, (dict, list)):
+        text = json_line(value)
     else:
         text = "-" if value is None else str(value)
     if limit and len(text) > limit:
@@ -54,11 +53,12 @@ def line(text: str = "", style: str = "") -> None:
 
 def lines(styled: Iterable[tuple[str, str]]) -> None:
     """Many lines, each with its style. rich would take a millisecond for each."""
-    is_styled = console().color_system is not None
-    codes = functools.cache(Style.parse)
-    shown = [codes(style).render(printable(text)) if style and is_styled else printable(text) for text, style in styled]
-    if shown:
-        print("\n".join(shown))
+    if console().color_system is None:
+        shown = printable("".join([f"{text}\n" for text, _ in styled]))
+    else:
+        codes = functools.cache(Style.parse)
+        shown = "".join([f"{codes(style or 'none').render(printable(text))}\n" for text, style in styled])
+    sys.stdout.write(shown)
 
 
 def table(title: str, columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:

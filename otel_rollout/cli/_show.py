@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from otel_rollout._base import keys
+from otel_rollout._base.log import printable
 from otel_rollout._journal.layout import RunDir, RunError
 from otel_rollout._messages import POLICY, Message, message_text, read_foreign_span
 from otel_rollout._messages.message import role_of, without_base64
@@ -17,7 +18,7 @@ from otel_rollout.analysis._queries.rollouts import PICKS, backend_links, find_r
 from otel_rollout.analysis._queries.training import training_of
 from otel_rollout.analysis._token_values import TokenValue, token_values_in, worst_tokens
 from otel_rollout.cli._options import json_option, reads_run
-from otel_rollout.cli._output import as_text, line, lines, print_json
+from otel_rollout.cli._output import as_text, json_line, line, lines, print_json
 from otel_rollout.cli._reading import opened
 
 _ROLE_STYLES = {"assistant": "bold blue", "tool": "bold yellow"}
@@ -38,12 +39,19 @@ data.
 """
 
 
+def _payload(value: Any) -> str:
+    """As JSON, so that a string has its quotes."""
+    return without_base64(printable(json_line(value)))
+
+
 def _tree(root: Span) -> Iterator[_Line]:
-    depths = {root.span_id: 0}
-    for span in root.walk():
-        depths |= dict.fromkeys((child.span_id for child in span.children), depths[span.span_id] + 1)
-        indent, found = "  " * depths[span.span_id], span.attributes
-        took = span.outcome if span.duration_s is None else f"{span.duration_s:.3f} s"
+    pending = [(root, "")]
+    while pending:
+        span, indent = pending.pop()
+        for child in reversed(span.children):
+            pending.append((child, indent + "  "))
+        found = span.attributes
+        took = span.outcome if (seconds := span.duration_s) is None else f"{seconds:.3f} s"
         notes = [span.message] if span.message else []
         if keys.OUTPUT_TOKENS in found:
             notes.append(f"{found.get(keys.INPUT_TOKENS, '?')} tokens in, {found[keys.OUTPUT_TOKENS]} out")
@@ -56,12 +64,12 @@ def _tree(root: Span) -> Iterator[_Line]:
         yield " ".join(text.splitlines()).rstrip(), "red" if span.message else ""
         for name, payload in (("in", span.input), ("out", span.output)) if span.kind == "tool" else ():
             if payload is not None:
-                yield f"{'':24}{indent}{name}: {without_base64(as_text([payload]))[1:-1][:_PAYLOAD_SHOWN]}", "dim"
+                yield f"{'':24}{indent}{name}: {_payload(payload)[:_PAYLOAD_SHOWN]}", "dim"
 
 
 def _indented(text: str) -> _Line:
     """So that a model cannot pass its text off as ours."""
-    return "\n".join(f"  {each}" for each in text.splitlines()), ""
+    return "  " + "\n  ".join(text.splitlines()) if text else "", ""
 
 
 def _message(message: Message, number: int, whole: bool) -> Iterator[_Line]:
@@ -94,7 +102,7 @@ def _calls(trace: Trace) -> Iterator[_Line]:
                 payloads["out"] = foreign.choices or foreign.tool_result or span.output
             for name, payload in payloads.items():
                 if payload is not None:
-                    yield _indented(f"{name}: {without_base64(as_text([payload]))[1:-1]}")
+                    yield _indented(f"{name}: {_payload(payload)}")
 
 
 def _numbered_message(trace: Trace, number: int) -> Message:

@@ -58,14 +58,14 @@ def test_pydantic_ai(tracing, content):
     threads = Threads()
     for span in (first, second):
         threads.add_call("s", "policy", span.prompt, span.choices)
-    assert threads.transcript() == [
+    (thread,) = threads.threads()
+    assert thread.messages == [
         system("Be brief."),
         user("Lima?"),
         REPLY,
         tool("Fog", tool_call_id="c1", name="weather"),
         assistant("Foggy"),
     ]
-    assert {entry.thread for entry in threads.entries()} == {0}
 
 
 @pytest.mark.extras

@@ -244,4 +244,4 @@ def test_any_json_is_read_without_an_error(value):
     threads.add_call("s", "policy", prompt, read_reply(value, prompt))
     read_usage(value, 1), read_request(value), read_reply([value], streamed=True)
     read_foreign_span({"gen_ai.operation.name": "chat", **(value if isinstance(value, dict) else {})})
-    assert all(isinstance(message_text(message), str) for message in threads.transcript())
+    assert all(isinstance(message_text(message), str) for thread in threads.threads() for message in thread.messages)

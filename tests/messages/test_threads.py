@@ -3,6 +3,7 @@ import time
 import pytest
 
 from otel_rollout._messages import Threads, read_messages, read_reply
+from otel_rollout._messages.threads import transcript_of
 from tests.messages.samples import assistant, call, system, tool, user
 
 
@@ -15,7 +16,7 @@ def fed(*calls):
 
 
 def shown(threads):
-    return [(entry.thread, entry.message["content"]) for entry in threads.entries()]
+    return [(thread.number, message["content"]) for thread in threads.threads() for message in thread.messages]
 
 
 Q = [system("S"), user("Q")]
@@ -26,15 +27,15 @@ def test_harmless_differences_continue_a_thread():
     reply = assistant("", reasoning="hm", tool_calls=[call('{"a":1,"b":2}')])
     again = assistant(None, tool_calls=[call('{"b": 2, "a": 1}', id="other")])
     threads = fed((Q, reply), ([*Q, again, tool("T")], "A\n"), ([*Q, again, tool("T"), assistant("A"), user("U")], "B"))
-    assert threads.transcript() == [*Q, reply, tool("T"), assistant("A\n"), user("U"), assistant("B")]
-    assert [entry[:4] for entry in threads.entries()] == [(0, at, "policy", span) for at, span in enumerate("0001122")]
+    assert transcript_of(threads.threads()) == [*Q, reply, tool("T"), assistant("A\n"), user("U"), assistant("B")]
+    assert [(thread.source, thread.span_ids) for thread in threads.threads()] == [("policy", list("0001122"))]
 
 
 def test_a_judge_is_apart():
     threads = fed((Q, "A"))
     threads.add_call("j", "judge", [user("Grade")], [[assistant("PASS")]])
-    assert threads.transcript() == [*Q, assistant("A")]
-    assert threads.transcript("judge") == [user("Grade"), assistant("PASS")]
+    assert transcript_of(threads.threads()) == [*Q, assistant("A")]
+    assert threads.threads()[1].messages == [user("Grade"), assistant("PASS")]
 
 
 @pytest.mark.parametrize(
@@ -122,9 +123,11 @@ def test_a_tool_spans_result_is_shown_until_a_prompt_has_it():
     reply = assistant("", tool_calls=[call()])
     threads = fed((Q, reply))
     threads.add_tool_result("t", "policy", "weather", {"sky": "fog"})
-    assert threads.entries()[-1] == (0, 3, "policy", "t", tool('{"sky":"fog"}', tool_call_id="c1", name="weather"))
+    (thread,) = threads.threads()
+    assert thread.messages[3:] == [tool('{"sky":"fog"}', tool_call_id="c1", name="weather")]
+    assert thread.span_ids[3:] == ["t"]
     threads.add_call("s", "policy", [*Q, reply, tool("Fog")], [[assistant("A")]])
-    assert threads.transcript() == [*Q, reply, tool("Fog"), assistant("A")]
+    assert transcript_of(threads.threads()) == [*Q, reply, tool("Fog"), assistant("A")]
 
 
 def test_a_tool_spans_result_that_is_the_next_prompt_is_shown_once():
@@ -153,6 +156,6 @@ def test_300_turns(thought, as_text, window):
         calls.append(("\n".join(each["content"] for each in chat) if as_text else chat, f"{thought}{turn} {'a' * 300}"))
         history += [assistant(f"{turn} {'a' * 300}"), tool("the same result every time")]
     start = time.process_time()
-    transcript = fed(*calls).transcript()
+    transcript = transcript_of(fed(*calls).threads())
     assert time.process_time() - start < 5
     assert len(transcript) == 600

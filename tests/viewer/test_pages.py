@@ -7,8 +7,9 @@ import msgspec
 import pytest
 
 from otel_rollout import rollout_trace_attr, rollout_trace_op
-from otel_rollout._index.trace import Span, Thread, Trace
+from otel_rollout._index.trace import Span, Trace
 from otel_rollout._journal.layout import RunDir, RunError
+from otel_rollout._messages import Thread
 from otel_rollout._viewer import report, shapes
 from otel_rollout._viewer.json_text import to_json
 from otel_rollout._viewer.page import report_page
@@ -154,7 +155,7 @@ def test_a_split_has_the_figures_of_summary(index, monkeypatch):
 
 
 def test_the_overview_has_phases_metrics_and_marked_cuts(index):
-    shown = overview.overview(index, find(index))
+    shown = overview.overview(index, lambda: find(index))
     (step,) = [row for row in shown["times"] if row["step"] == 2]
     assert (step["phases"], step["outside_phases_s"], step["duration_s"]) == ({"gen": 5, "update": 3}, 2, 10)
     assert overview.metric(index, "actor/loss")[0]["values"] == pytest.approx([1, 1 / 2, 1 / 3])

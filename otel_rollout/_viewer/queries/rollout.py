@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from otel_rollout._base import keys
-from otel_rollout._index.trace import Span, Thread, Trace
-from otel_rollout._messages import Message
+from otel_rollout._index.trace import Span, Trace
+from otel_rollout._messages import Message, Thread
 from otel_rollout._messages.message import role_of, without_base64
 from otel_rollout._messages.values import parsed
 from otel_rollout._viewer import shapes
