@@ -7,6 +7,8 @@ from otel_rollout._base import keys
 
 OUR_KEYS = (*keys.IDENTITY, keys.INPUT, keys.OUTPUT, keys.ERROR_TYPE)
 OUR_PREFIXES = ("rollout.", "gen_ai.")
+# The field of an imported rollout whose file does not show whether it is training or an evaluation.
+MAYBE_EVALUATION = "maybe_evaluation"
 
 
 def fields_of(root_attributes: Mapping[str, Any]) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from otel_rollout._base.fields import MAYBE_EVALUATION
 from otel_rollout._base.launch import digest
 from otel_rollout._importing.chat_text import read_chat
 from otel_rollout._importing.files import Reading, Record, records
@@ -27,6 +28,8 @@ _SWIFTS_EXTRAS = ("solution", "num_turns", "entropy")
 _GROUPS_CHECKED = 2000
 # So many runs of advantages that add up to 0 are no chance.
 _ENOUGH_GROUPS = 8
+# A file, and a batch's number in it.
+_Place = tuple[Path, int]
 
 
 def _batches(source: Source, reading: Reading) -> Iterator[list[Record]]:
@@ -59,7 +62,7 @@ def _possible_scores(rows: list[dict[str, Any]], kind: str) -> list[str]:
 class _Batch:
     """What the survey keeps of one."""
 
-    place: tuple[Path, int]
+    place: _Place
     step: int
     content: str
     prompts: list[str]
@@ -126,6 +129,9 @@ class GrpoJob:
         evaluations = self._evaluations([batch for batch in batches if said[batch.place[0]] is None], eval_steps)
         self._kept = {batch.place: batch for batch in batches if batch.place not in evaluations}
         training = [batch for batch in self._kept.values() if not said[batch.place[0]]]
+        unsaid = [batch for batch in training if said[batch.place[0]] is None]
+        is_settled = evaluations or eval_steps or self._log.evaluated
+        self._doubts = set() if is_settled else self._may_be_the_only_evaluation(unsaid, batches, kind)
         self._size = _group_size(training) if training else None
         self._weights = self._find_weights(training or list(self._kept.values()), weights, kind) if self._kept else {}
 
@@ -166,13 +172,13 @@ class GrpoJob:
             self._reading.tell(f"Steps that only log the batch before them again, and are left out: {repeats}.")
         return kept
 
-    def _evaluations(self, batches: list[_Batch], every: int | None) -> set[tuple[Path, int]]:
+    def _evaluations(self, batches: list[_Batch], every: int | None) -> set[_Place]:
         last_of_step = {batch.step: batch for batch in batches}
         steps = {0, *self._log.evaluated, *(step for step in last_of_step if every and not step % every)}
         # ms-swift adds an evaluation's line to that of the step.
         steps |= {batch.step for batch in batches if last_of_step[batch.step] is not batch}
         steps &= last_of_step.keys()
-        if unknown := [batch for batch in last_of_step.values() if batch.step > self._log.last_step]:
+        if unknown := [batch for batch in last_of_step.values() if batch.step >= self._log.last_step]:
             known = [last_of_step[step] for step in steps]
             endings = {batch.prompts[-1] for batch in known or _look_like_evaluations(list(last_of_step.values()))}
             steps |= {batch.step for batch in unknown if batch.prompts[-1] in endings}
@@ -181,12 +187,30 @@ class GrpoJob:
                 f"At step {_listed(sorted(steps))} the trainer logged an evaluation's last batch, which is left out. "
                 "To import such a file anyway, name it with --validation, or with --training if it is no evaluation."
             )
-        elif unknown and not every and not self._log.last_step:
-            self._reading.tell(
-                f"No trainer_state.json of {self._folder} says whether the job had evaluations, and no batch looks "
-                "like one. If it had, add --eval-steps N, or import those steps' files with --validation."
-            )
         return {last_of_step[step].place for step in steps}
+
+    def _may_be_the_only_evaluation(self, unsaid: list[_Batch], every: list[_Batch], kind: str) -> set[_Place]:
+        """A lone evaluation's file has the columns and the size of any other, so it is only ever ruled out."""
+        last_step = max((batch.step for batch in every), default=0)
+        endings = {(batch.step, batch.prompts[-1]) for batch in every}
+
+        def is_training(batch: _Batch) -> bool:
+            if batch.step == self._log.last_step:  # TRL's log lacks an evaluate() that came after it was saved
+                return kind != TRL or self._log.has_means(batch.step, batch.scores)
+            # An evaluation would have come again after as many steps.
+            has_not_returned = 2 * batch.step <= last_step and (2 * batch.step, batch.prompts[-1]) not in endings
+            return batch.step < self._log.last_step or has_not_returned
+
+        trained_on = {prompt for batch in every if is_training(batch) for prompt in batch.prompts}
+        doubts = [batch for batch in unsaid if batch.prompts[-1] not in trained_on]
+        if doubts:
+            self._reading.tell(
+                f"Nothing in {self._folder} or in a trainer_state.json rules out that step "
+                f"{_listed([batch.step for batch in doubts])} holds an evaluation's batch. Such rollouts get the field "
+                f"{MAYBE_EVALUATION}, and `dataset` leaves them out. Import again with --eval-steps N, or with "
+                "--training if the job had no evaluations."
+            )
+        return {batch.place for batch in doubts}
 
     def _find_weights(self, batches: list[_Batch], given: Sequence[float] | None, kind: str) -> Weights:
         is_named = bool(self._log.functions) and self._log.functions <= set(self._columns)
@@ -242,4 +266,5 @@ class GrpoJob:
                 is_one_prompt = all(counts[batch.prompts[at]] == len(places) for at in places)
                 for row in reading.usable((rows[at] for at in places), self._row):
                     row.group = None if is_one_prompt else f"rows from {places[0]}"
+                    row.fields |= {MAYBE_EVALUATION: True} if batch.place in self._doubts else {}
                     yield row

@@ -16,7 +16,6 @@ from otel_rollout._importing.files import Reading, records
 from otel_rollout._importing.grpo_logs import GrpoJob
 from otel_rollout._importing.imported_run import ImportedRun
 from otel_rollout._importing.ledger import Flags, Ledger
-from otel_rollout._importing.otlp import otlp_spans
 from otel_rollout._importing.rollouts import DumpRow, Privacy, RootSpans
 from otel_rollout._importing.sources import OTLP, SWIFT, TABLE, TRL, VERIFIERS, VERL, Source, find_sources
 from otel_rollout._importing.tables import table_rows
@@ -123,6 +122,8 @@ def import_files(
                     spans.begin_file(functools.partial(run.is_another_files, entry.key))
                     run.replace_file(entry.key, map(spans.with_calls, itertools.chain(first, rows)))
         for path in (source.path for source in sources if source.kind == OTLP):
+            from otel_rollout._importing.otlp import otlp_spans  # protobuf is slow to load
+
             for span in otlp_spans(records(path, reading), privacy, reading):
                 recorded_as = None if run_id else span.resource.get(keys.RUN_ID)
                 run_named(_run_id_from(recorded_as) if recorded_as else default_id).add(span, has_process=True)

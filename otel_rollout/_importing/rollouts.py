@@ -20,6 +20,7 @@ from otel_rollout._record.values import id_value, prompt_hash, user_attributes
 
 GROUND_TRUTH = "ground_truth"
 NO_TIMES = (keys.UNKNOWN_TIME_NS, keys.UNKNOWN_TIME_NS)
+_REMEMBERED_PROMPTS = 256
 
 
 class Call(NamedTuple):
@@ -87,6 +88,7 @@ class RootSpans:
         self._group_sizes: Counter[str] = Counter()
         self._repeats: Counter[bytes] = Counter()
         self._is_taken: Callable[[str], bool] = lambda trace_id: False
+        self._prompt_hashes: dict[str, int] = {}
 
     def begin_file(self, is_taken: Callable[[str], bool]) -> None:
         """`is_taken` says whether another file's rollout has a trace id, as it does if it says just the same."""
@@ -100,12 +102,20 @@ class RootSpans:
             if not self._is_taken(ids[:32]):
                 return ids
 
+    def _hash_of(self, prompt: Any) -> int:
+        """Siblings share it, and hashing means masking it first."""
+        if (found := self._prompt_hashes.get(text := repr(prompt))) is None:
+            if len(self._prompt_hashes) == _REMEMBERED_PROMPTS:
+                self._prompt_hashes.clear()
+            found = self._prompt_hashes[text] = prompt_hash(prompt)
+        return found
+
     def of(self, row: DumpRow) -> SpanRecord:
         is_validation = self._is_validation if row.is_validation is None else row.is_validation
-        place, asked = f"{row.step}/{'val' if is_validation else 'train'}", prompt_hash(row.prompt)
+        place, asked = f"{row.step}/{'val' if is_validation else 'train'}", self._hash_of(row.prompt)
         ids = self._ids(f"{place}/{row.group or asked}", row.prompt, row.completion)
         truth = row.fields.get(GROUND_TRUTH)
-        sample = asked if truth is None else prompt_hash([asked, truth])
+        sample = asked if truth is None else self._hash_of([asked, truth])
         sample = sample if row.sample is None else id_value(row.sample)
         group_id = f"{place}/{row.group or sample}"
         fields = fields_of(row.fields) | {keys.TOOL_DEFINITIONS: row.tools or None}
@@ -122,6 +132,8 @@ class RootSpans:
     def with_calls(self, row: DumpRow) -> list[SpanRecord]:
         """The root comes last."""
         root = self.of(row)
+        if not row.calls:
+            return [root]
         identity = {key: value for key, value in root.attributes.items() if key in (*keys.IDENTITY, keys.GROUP_ID)}
         calls = (call._replace(attributes=identity | (call.attributes or {})) for call in row.calls)
         ids = (digest((root.span_id, at), 16) for at in range(len(row.calls)))

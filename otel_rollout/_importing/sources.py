@@ -13,8 +13,8 @@ from otel_rollout._journal.layout import RunError
 VERL, TRL, SWIFT, VERIFIERS, OTLP, TABLE = "verl", "TRL", "ms-swift", "verifiers", "OTLP", "table"
 OTLP_KEYS = {PROTOBUF, "resourceSpans", "resource_spans", "batches", "resourceMetrics", "resourceLogs"}
 _KNOWN = "`import` reads the dumps of verl, TRL, ms-swift and verifiers, OTLP, and tables in JSON or Parquet"
-# A Collector's file may have no ending, and gains the time as it is rotated.
-_ENDING = re.compile(r"(?:\.(?:jsonl?|ndjson|parquet|pb|binpb|proto|otlp|gz|zstd?|[0-9]+))?", re.IGNORECASE)
+# A Collector's file may have no ending, and gains the time as it is rotated, such as "-05-02-14.173-size".
+_ENDING = re.compile(r"(?:\.(?:jsonl?|ndjson|parquet|pb|binpb|proto|otlp|gz|zstd?|[0-9]+(?:-size)?))?", re.IGNORECASE)
 _TRL_NAME = re.compile(r"completions_[0-9]+")
 _PROBLEMS_TOLD, _SKIPS_ALLOWED = 3, 100
 

@@ -40,6 +40,16 @@ class TrainerLog:
         arguments = _saved(folder / "args.json")
         self.weights: list[float] | bool = arguments.get("reward_weights") or "reward_weights" in arguments
 
+    def has_means(self, step: int, scores: list[dict[str, float]]) -> bool:
+        """Whether it logged these scores' means at this step, as it does if it saw no others since its last log."""
+        logged = next((each for each in self._entries if each["step"] == step and "reward" in each), {})
+        columns = {name: [each[name] for each in scores if name in each] for name in self.functions}
+        pairs = [(logged.get(f"rewards/{name}/mean"), values) for name, values in columns.items() if values]
+        return bool(pairs) and all(
+            mean is not None and math.isclose(mean, sum(values) / len(values), rel_tol=1e-5, abs_tol=1e-6)
+            for mean, values in pairs
+        )
+
     def confirms(self, weights: dict[str, float]) -> bool:
         """Whether each mean reward that it logged is this sum of the means that it logged."""
         names = ["reward", *(f"rewards/{name}/mean" for name in weights)]

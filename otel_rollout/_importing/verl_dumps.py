@@ -1,5 +1,6 @@
 """The files in verl's `rollout_data_dir` and `validation_data_dir`."""
 
+import functools
 import itertools
 import math
 import re
@@ -24,6 +25,18 @@ _TEXT_NAME = re.compile(
     re.IGNORECASE,
 )
 
+# What DAPO's own reward function returns beside `score`.
+_DAPOS_KEYS = {"acc", "pred"}
+_NO_REWARD = (
+    "The rollouts get their `score` as a part, but no reward. They were scored as in DAPO, whose length penalty verl "
+    "leaves out of its dumps unless overlong_buffer_cfg.log=True. If the job had no such penalty, or to do without it, "
+    "import again with --column reward=score."
+)
+_OWN_SCORE = (
+    "The reward is your reward function's `score`. If the job added DAPO's length penalty (overlong_buffer_cfg), these "
+    "dumps do not have it. --column reward=score ends this message."
+)
+
 
 class _Output(NamedTuple):
     row: DumpRow
@@ -43,11 +56,25 @@ def _reward(line: dict[str, Any]) -> float | None:
     return score if has_penalty else score + penalty
 
 
-def _output(line: dict[str, Any]) -> _Output:
+def _may_lack_a_penalty(line: dict[str, Any]) -> bool:
+    """Whether `score` is the reward function's own, with no word of what verl added to it.
+
+    The older trainer writes every key of a function's dict over its own. Of a bare number it adds only `acc`.
+    """
+    if line.keys() & {"reward", "overlong_reward"} or _V1_UID.fullmatch(str(line.get("uid"))):
+        return False
+    return bool(line.keys() - {*_OWN_KEYS, "acc", "uid", "request_id"}) or isinstance(line.get("acc"), bool | str)
+
+
+def _output(reading: Reading, line: dict[str, Any]) -> _Output:
     chat = read_chat(line.get("input"), line.get("output"))
     fields = {GROUND_TRUTH: line.get("gts")} | {key: value for key, value in line.items() if key not in _OWN_KEYS}
     score = number_of(line.get("score"), "score")
     row = DumpRow(step_of(line.get("step")), *chat, _reward(line), {} if score is None else {"score": score}, fields)
+    if _may_lack_a_penalty(line):
+        is_dapos = line.keys() >= _DAPOS_KEYS
+        reading.tell_once(_NO_REWARD if is_dapos else _OWN_SCORE)
+        row.reward = None if is_dapos else row.reward
     if uid := _V1_UID.fullmatch(str(line.get("uid"))):
         return _Output(replace(row, group=uid[1]), uid[2], int(uid[3]))
     return _Output(row, None, 0)
@@ -61,8 +88,8 @@ def _move_numbers_to_parts(rows: list[DumpRow]) -> None:
         for name, value in row.fields.items()
         if isinstance(value, str) and (_TEXT_NAME.search(name) or not _PRINTED.fullmatch(value))
     }
-    pairs = [(row.parts["score"], row.reward) for row in rows if row.parts and row.reward is not None]
-    has_own_score = any(abs(score - reward) > 1e-6 * max(abs(score), 1) for score, reward in pairs)
+    pairs = [(row.parts["score"], row.reward) for row in rows if row.parts]
+    has_own_score = any(reward is None or abs(score - reward) > 1e-6 * max(abs(score), 1) for score, reward in pairs)
     for row in rows:
         row.parts = row.parts if has_own_score else {}
         for name in [name for name, value in row.fields.items() if isinstance(value, int | float | str)]:
@@ -88,7 +115,8 @@ def verl_rows(records: Iterable[Record], reward_key: str | None, reading: Readin
     """`reward_key` is the user's choice of what counts as the reward."""
     if reward_key:
         records = (Record(place, line | {"reward": line.get(reward_key)}) for place, line in records)
-    for _, of_step in itertools.groupby(reading.usable(records, _output), lambda each: each.row.step):
+    outputs = reading.usable(records, functools.partial(_output, reading))
+    for _, of_step in itertools.groupby(outputs, lambda each: each.row.step):
         sessions: dict[object, list[_Output]] = defaultdict(list)
         for at, each in enumerate(of_step):
             if not _PADDING.fullmatch(each.row.group or ""):

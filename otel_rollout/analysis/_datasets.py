@@ -10,19 +10,32 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from otel_rollout._base.fields import MAYBE_EVALUATION
 from otel_rollout._base.launch import digest
 from otel_rollout._index.rows import SET_NAME
 from otel_rollout._index.trace import Trace
 from otel_rollout.analysis._database import Database, Row
 from otel_rollout.analysis._examples import Example, Unfit, conversations, has_images, with_images_column
 from otel_rollout.analysis._findings.collect import find, tainted_rollouts
+from otel_rollout.analysis._findings.group_figures import GROUP
+from otel_rollout.analysis._findings.parts import outcome_among, part_names
+from otel_rollout.analysis._queries.prompts import scale_in
 from otel_rollout.analysis._queries.rollouts import rollouts_where
+from otel_rollout.analysis._views import field_of, part_of
 
 FORMATS = ("sft", "preference")
 _TRACES_PER_READ = 500
 # As a share of the rewards' size. Less than this is rounding, or a tie that a length penalty broke.
-_DEFAULT_MARGIN = 0.01
+_MARGIN_OF_SIZE = 0.01
+# As a share of the range of the run's rewards, which tells of noise also where rewards lie around 0.
+_MARGIN_OF_RANGE = 0.1
+# In standard deviations. The best and the worst of eight equal replies differ by more in one group of a hundred.
+_MARGIN_OF_NOISE, _FEWEST_REPEATS = 5, 10
 _ROUNDING = 1e-7
+_IN_DOUBT = (
+    "came from a batch that may be an evaluation's; import the files again with --eval-steps N, or with --training if "
+    "the job had no evaluations"
+)
 _CALL_ID = re.compile(r'"id": "[^"]*", (?="type": "function")|, "tool_call_id": "[^"]*"')
 
 
@@ -43,6 +56,38 @@ def _suspect_rollouts(run: Database) -> dict[str, str]:
     return reasons
 
 
+def _scored(score: str) -> str:
+    return f"(SELECT trace_id, {score} AS score FROM _current WHERE isfinite({score}))"
+
+
+def _failed_rollouts(run: Database) -> set[str]:
+    """Those that did not solve their problem, as far as the run shows. As in `prompts`, an outcome part decides."""
+    part = outcome_among(part_names(run))
+    scored = _scored("reward" if part is None else part_of(part))
+    if (scale := scale_in(run, scored)) is None:
+        return set()
+    third = (scale.high - scale.low) / 3
+    ((in_middle, at_top),) = run.tuples(f"""
+        SELECT count(*) FILTER (score > {scale.low + third!r} AND score < {scale.high - third!r}),
+               count(*) FILTER (score >= {scale.high - third!r}) FROM {scored}""")
+    if at_top > 2 * in_middle:  # the scores lie in two heaps
+        bar = scale.threshold
+    elif part is not None:  # it gives partial credit
+        bar = scale.low
+    else:  # as with a reward model, no score means failure
+        return set()
+    return {trace_id for (trace_id,) in run.tuples(f"SELECT trace_id FROM {scored} WHERE score <= {bar!r}")}
+
+
+def _noise(run: Database) -> float:
+    """The standard deviation of the rewards that siblings got for the very same reply."""
+    ((variance,),) = run.tuples(f"""
+        SELECT if(sum(size - 1) >= {_FEWEST_REPEATS}, sum(squares) / sum(size - 1), 0) FROM (
+            SELECT count(*) AS size, var_pop(reward) * count(*) AS squares FROM _current
+            WHERE abs(reward) < 1e100 AND written_key IS NOT NULL GROUP BY {GROUP}, prompt_key, written_key)""")
+    return math.sqrt(variance)
+
+
 class _Side(NamedTuple):
     reward: float
     trace_id: str
@@ -58,6 +103,7 @@ class Dataset:
         self.left_out: Counter[tuple[str, str]] = Counter()
         rows = run.user_query(f"""
             SELECT trace_id, outcome, hit_length_limit, turns, failed_spans, reward, validate, superseded,
+                   {field_of(MAYBE_EVALUATION)} = 'true' AS is_in_doubt,
                    dense_rank() OVER (ORDER BY experiment_name, trial, step, validate, {SET_NAME}, group_id) AS grp
             {rollouts_where(run, where or "true")} ORDER BY grp, rollout_n, trace_id""")
         self.chosen = len(rows)
@@ -69,6 +115,8 @@ class Dataset:
                 self.left_out["rollout", "had been done again"] += 1
             elif row["validate"] and not re.search(r"\bvalidate\b", named, re.IGNORECASE):
                 self.left_out["rollout", "belonged to validation, which only a condition on validate chooses"] += 1
+            elif row["is_in_doubt"] and MAYBE_EVALUATION not in named.lower():
+                self.left_out["rollout", _IN_DOUBT] += 1
             elif reason := suspect.get(row["trace_id"]):
                 self.left_out["rollout", reason] += 1
             else:
@@ -136,19 +184,28 @@ class Dataset:
     def _pairs(self, margin: float | None) -> Iterator[tuple[Example, dict[str, str]]]:
         sizes = [abs(row["reward"]) for row in self._rows if row["reward"] and math.isfinite(row["reward"])]
         usual_size = statistics.median(sizes or [0])
+        scale = scale_in(self._run, _scored("reward"))
+        least = _MARGIN_OF_RANGE * (scale.high - scale.low) if scale else 0
+        failed = set() if margin == 0 else _failed_rollouts(self._run)
+        chance = _MARGIN_OF_NOISE * _noise(self._run)
         for _, group in itertools.groupby(self._usable(), lambda each: each[0]["grp"]):
             problems = self._by_problem(group)
             if problems[1:] and not any(sides[1:] for sides in problems):
                 self.left_out["group", "had no two usable rollouts of the same problem"] += 1
                 continue
             for sides in problems:
-                best, worst = (pick(sides, key=lambda side: side.reward) for pick in (max, min))
+                best = max(sides, key=lambda side: (side.trace_id not in failed, side.reward))
+                worst = min(sides, key=lambda side: side.reward)
                 size, gap = max(abs(best.reward), abs(worst.reward), usual_size), best.reward - worst.reward
                 rounding, length = _ROUNDING * (10 * size + 1), best.prompt_length
                 chosen, rejected = best.example["messages"], worst.example["messages"]
-                if gap <= rounding:
+                # A right answer beats a wrong one however noisy the rest of the reward is.
+                needed = max(_MARGIN_OF_SIZE * size, least, 0 if worst.trace_id in failed else chance)
+                if max(side.reward for side in sides) - worst.reward <= rounding:
                     self.left_out["group", "had no two usable rollouts with different rewards"] += 1
-                elif gap + rounding < (_DEFAULT_MARGIN * size if margin is None else margin):
+                elif best.trace_id in failed:
+                    self.left_out["group", "had no usable rollout that solved the problem; --margin 0 keeps such"] += 1
+                elif gap + rounding < (needed if margin is None else margin):
                     self.left_out["group", "had rewards too close for a pair, which --margin decides"] += 1
                 elif _content_key(chosen) == _content_key(rejected):
                     self.left_out["group", "had a best and a worst rollout that say the same"] += 1

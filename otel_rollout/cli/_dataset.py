@@ -22,16 +22,22 @@ A line of `sft` has `messages`, which is one of the policy's threads up to its l
 calls. It also has `run_id` and `trace_id`. A judge's threads are never included.
 
 A line of `preference` has `prompt`, `chosen` and `rejected`, with `run_id`, `chosen_trace_id` and `rejected_trace_id`.
-The two sides have the same prompt, tools and `ground_truth` field. Their rewards differ by at least a hundredth of
-their size, or of the size of the run's median reward if that is more.
+The two sides have the same prompt, tools and `ground_truth` field. Their rewards differ by at least a tenth of the
+range of the run's rewards, and by a hundredth of their own size or of the median reward's. Unless only the
+chosen side solved the problem, they also differ by five standard deviations of the noise that equal replies show.
+
+The chosen side must have solved its problem, unless you give `--margin 0`. A part with a name such as `correct` decides
+that, or else the reward. If its scores lie in two heaps, the upper one is solved. Otherwise anything above the part's
+lowest score counts, and without such a part every rollout does.
 
 A line also has `tools` if the model was offered them in OpenAI's form. If any rollout has an image, every line has the
 `images` column from which TRL takes the pixels, and the lines with images come first.
 
 A rollout is left out, and counted, if a critical finding or an exploit names it, if it failed or hit the length limit,
 if its transcript was cut or not wholly recorded, or if masking rewrote a reply. So is one with an image that was not
-recorded or is in a tool's result, and a line that repeats an earlier one. Rollouts with other flags are kept unless you
-add `trace_id NOT IN (SELECT trace_id FROM flags)`.
+recorded or is in a tool's result, and a line that repeats an earlier one. So is one that `import` marked
+`maybe_evaluation`, unless the condition names that field. Rollouts with other flags are kept unless you add
+`trace_id NOT IN (SELECT trace_id FROM flags)`.
 
 The file appears only once it is whole. -o may also name a pipe.
 """
@@ -45,7 +51,7 @@ The file appears only once it is whole. -o may also name a pipe.
 @click.option(
     "--margin",
     type=click.FloatRange(0),
-    help="How much more reward a pair's chosen side needs. Default: a hundredth of the rewards' size.",
+    help="How much more reward a pair's chosen side needs. Default: one that noise does not reach.",
 )
 @click.option("--keep-suspect", is_flag=True, help="Keep the rollouts that a critical finding or an exploit names.")
 @click.option("-o", "--output", required=True, type=OUTPUT_PATH, help="The file to write, or - for stdout.")

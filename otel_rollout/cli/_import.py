@@ -38,8 +38,10 @@ val.jsonl, or folders that are named in that way. Import each by itself, or add 
 From verl, the rows that pad a batch are left out. The outputs of one session are one rollout, with a thread for each
 and the last one's score. A step's rows are a group if they have the same `uid`, or without one, the same prompt and
 ground truth. A reward function's own `score` overwrites verl's in the dump, so the reward is the row's `reward` if it
-has one, and otherwise `score` plus any `overlong_reward` that it lacks. `--column reward=NAME` takes another key. Other
-numbers become reward parts, and the rest become fields.
+has one, and otherwise `score` plus any `overlong_reward` that it lacks. With neither, DAPO's length penalty may be
+missing from a function's own `score`. You are told so, and rows that have DAPO's `acc` and `pred` get no reward until
+you give `--column reward=score`, which can also name another key. Other numbers become reward parts, and the rest
+become fields.
 
 TRL and ms-swift save each function's score but not their sum. The weights come from ms-swift's args.json, or else they
 are taken to be 1 if the rewards in trainer_state.json, or the advantages, bear that out. If not, the rollouts get no
@@ -51,6 +53,10 @@ out, since it is only a part of the evaluation and may be mixed with training ro
 checkpoint's trainer_state.json, from ms-swift's logging.jsonl, or from --eval-steps. Without those, evaluations are
 recognised by the prompts that return at regular steps, which takes at least two. To import an evaluation's file anyway,
 name it with --validation.
+
+A lone evaluation's file looks like any other. So where none is known, a batch is taken for training only if the log
+covers it, if it has not come again after as many steps, or if its last prompt is in such a batch. The others get the
+field `maybe_evaluation`, which keeps them out of data sets until you import with --eval-steps or --training.
 
 A table's columns are found by these names, in any case. `prompt`: prompt, input, question, query, problem or
 instruction. `completion`: completion, response, output, reply, generation, completions or responses. Both hold text or

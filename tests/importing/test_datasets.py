@@ -2,6 +2,9 @@
 
 import contextlib
 import json
+import random
+
+import pytest
 
 from otel_rollout import configure, rollout_trace_attr, rollout_trace_op, shutdown
 from tests.cli.test_asking import chat, said
@@ -30,6 +33,38 @@ def test_what_is_unfit_is_left_out_and_counted(work, cli, save):
     for condition in ('"right" = 0.6', "parts.Right = 0.6", "(parts ->> 'Right')::DOUBLE = 0.6"):
         cli("dataset", "-o", "out", "--force", "--where", condition)
         assert sorted(each["messages"][-1]["content"] for each in lines(work)) == ["short", "yes"]
+
+
+@pytest.mark.parametrize("has_parts", [True, False])
+def test_no_wrong_answer_is_chosen_because_it_won_by_noise(work, cli, save, has_parts):
+    rng, rows = random.Random(0), []
+    for prompt in range(30):
+        for number in range(6):
+            parts = {"correct": float(prompt >= 10 and number < 2), "judge": rng.gauss(0, 0.1)}
+            row = {"prompt": str(prompt), "reply": f"{parts['correct']} {number}", "reward": sum(parts.values())}
+            rows.append(row | ({"parts": parts} if has_parts else {}))
+    cli("import", save("rows.jsonl", rows))
+    assert "10 groups had no usable rollout that solved" in cli("dataset", "-o", "out", "--format", "preference")
+    assert [(each["chosen"][0]["content"][0], each["rejected"][0]["content"][0]) for each in lines(work)] == [
+        ("1", "0")
+    ] * 20
+    assert "30 pairs" in cli("dataset", "-o", "out", "--force", "--format", "preference", "--margin", 0)
+
+
+def test_two_right_answers_are_no_pair_if_noise_explains_their_gap(work, cli, save):
+    rng = random.Random(0)
+    rows = [{"prompt": str(at), "reply": reply, "reward": rng.gauss(1, 0.2)} for at in range(20) for reply in "aabb"]
+    rows += [{"prompt": "hard", "reply": reply, "reward": reward} for reply, reward in (("right", 1), ("wrong", -1))]
+    cli("import", save("rows.jsonl", rows))
+    cli("dataset", "-o", "out", "--format", "preference")
+    assert [each["chosen"][0]["content"] for each in lines(work)] == ["right"]
+
+
+def test_a_reward_models_scores_make_pairs_at_any_level(work, cli, save):
+    rng = random.Random(0)
+    scores = [(prompt, level + gap) for prompt in range(60) for level in [rng.gauss(-1, 1)] for gap in (0, 1.5)]
+    cli("import", save("rows.jsonl", [{"prompt": str(at), "reply": str(it), "reward": it} for at, it in scores]))
+    assert "60 pairs" in cli("dataset", "-o", "out", "--format", "preference")
 
 
 def test_search_finds_escaped_text_and_a_tools_error(work, cli):

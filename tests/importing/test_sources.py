@@ -56,6 +56,18 @@ def test_verls_padding_sessions_penalties_and_printed_numbers(work, cli, save):
     assert (json.loads(parts), pred) == ({"score": 1, "tidy": 0.5, "acc": 1}, "5")
 
 
+def test_a_dump_that_may_lack_dapos_penalty_says_so(work, cli, save):
+    save("dapo/1.jsonl", [verl(acc=True, pred="4")])
+    assert "--column reward=score" in cli("import", "dapo", "--run", "r")
+    assert work.sql("SELECT reward, parts ->> 'score' FROM rollouts") == [(None, "1.0")]
+    for flags in (["--column", "reward=score"], []):
+        assert "penalty" not in cli("import", "dapo", "--run", "r", *flags)
+        assert work.sql("SELECT reward FROM rollouts") == [(1,)]
+    assert "penalty" not in cli("import", save("bare/2.jsonl", [verl(step=2, acc=1.0)]), "--run", "r")
+    assert "penalty" in cli("import", save("own/3.jsonl", [verl(step=3, tidy=0.5)]), "--run", "r")
+    assert work.sql("SELECT count(reward) FROM rollouts") == [(3,)]
+
+
 def test_a_file_that_changed_replaces_what_it_gave_and_labels_stay(work, cli, save):
     save("d/1.jsonl", [verl("kept", 0), verl("gone", 0)])
     save("d/2.jsonl", [verl(step=2)])
@@ -123,6 +135,27 @@ def test_what_was_said_of_trls_files_is_remembered(work, cli, save):
         (1, False, 2),
         (2, True, 2),
     ]
+
+
+def test_a_batch_that_may_be_trls_only_evaluation_stays_out_of_data_sets(work, cli, save):
+    def in_doubt(prompts, *flags, log=()):
+        (folder := work.path / "out/completions").mkdir(parents=True, exist_ok=True)
+        for step, prompt in enumerate(prompts, 1):
+            row = {"step": step, "prompt": prompt, "advantage": 0.0, "right": 0.5}
+            save("rows", [row | {"completion": f"{step}{each}"} for each in "ab"])
+            duckdb.sql(f"COPY (FROM read_json('rows')) TO '{folder}/completions_0000{step}.parquet'")
+        (folder.parent / "trainer_state.json").write_text(json.dumps({"log_history": log}))
+        cli("import", folder, *flags)
+        marked = "SELECT DISTINCT step FROM rollouts WHERE fields ->> 'maybe_evaluation' ORDER BY 1"
+        return [step for (step,) in work.sql(marked)]
+
+    assert in_doubt("a") == [1]
+    assert "--eval-steps" in cli("dataset", "-o", "sft", status=1)
+    assert in_doubt("aaaa") == [1, 2, 3, 4]
+    assert in_doubt("abca") == [3]
+    for mean, doubts in ((0.5, []), (0.25, [4])):  # evaluate() may have come after the log was saved
+        assert in_doubt("abcd", log=[{"step": 4, "reward": mean, "rewards/right/mean": mean}]) == doubts
+    assert in_doubt("abcd", "--training") == []
 
 
 def test_ms_swifts_evaluation_lines_and_restarts(work, cli, save):
@@ -209,8 +242,9 @@ def test_otlp_in_each_form_with_a_restart_and_a_credential(work, cli):
     for name, content in {
         "a": framed(binary(7), binary(2)),
         "a-2026-01-02T05-02-14.173": framed(zstandard.compress(binary(3))),
-        "b": framed(zstandard.compress(json.dumps(request(4, bytes.hex)).encode())),
-        "c.zst": zstandard.compress(framed(binary(5))),
+        "b-2026-01-02T05-02-14.173-size": framed(zstandard.compress(json.dumps(request(4, bytes.hex)).encode())),
+        # With the Collector's native compression, a file is several frames that need not end where a request does.
+        "c.zst": b"".join(map(zstandard.compress, (framed(binary(5))[:9], framed(binary(5))[9:]))),
         "d.pb": binary(6),
         "e.json": json.dumps(request(1), indent=2).encode(),
     }.items():

@@ -66,6 +66,11 @@ def test_trls_reward_is_not_guessed_where_it_had_weights_and_its_evaluations_are
     assert "may be wrong" in work.cli("import", "out", "--run", "a", "--weights", "0.5, 1, -4").stderr
     assert "may be wrong" not in work.cli("import", "out", "--run", "a", "--weights", "1, 0.5, -4").stderr
     assert work.json("sql", ROWS) == live
+    for step in (3, 4):  # as if the job had stopped after its first evaluation
+        (work.path / f"out/completions/completions_0000{step}.parquet").unlink()
+    assert "step 2 holds an evaluation" in work.cli("import", "out", "--run", "b").stderr
+    assert "64 rollouts came from a batch that may be" in work.cli("dataset", "--run", "b", "-o", "sft").stdout
+    assert '"w100"' not in (work.path / "sft").read_text()
 
 
 def test_trl_trains_a_step_on_each_kind_of_data_set_and_gets_the_pixels(work):
@@ -103,7 +108,9 @@ def test_the_dumps_of_both_of_verls_trainers(work):
         PPOTrainer._write_generations(prompts, answers, [None] * 4, np.ones(4), uids, "dump", 10)
     """)
     work.call(PYTHON, script)
-    assert work.json("import", "dump")["skipped"] == 0
+    assert "overlong_buffer_cfg.log" in work.cli("import", "dump").stderr
+    assert work.sql("SELECT step, count(reward) FROM rollouts GROUP BY 1 ORDER BY 1") == [(9, 0), (10, 4)]
+    assert work.json("import", "dump", "--column", "reward=score")["skipped"] == 0
     assert work.sql("SELECT step, size, reward_mean FROM groups ORDER BY ALL") == [
         (9, 2, 0.5),
         (9, 2, 1),

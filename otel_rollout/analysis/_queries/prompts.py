@@ -47,17 +47,32 @@ def _part_named(run: Database, typed: str) -> str:
     return alike[0]
 
 
+class Scale(NamedTuple):
+    """What failing and solving score in a run."""
+
+    low: float
+    high: float
+
+    @property
+    def threshold(self) -> float:
+        return (self.low + self.high) / 2 if self.high > self.low else 0
+
+
+def scale_in(run: Database, scored: str) -> Scale | None:
+    """`scored` is SQL for rows that have a `score`."""
+    ((ends,),) = run.tuples(f"SELECT quantile_disc(score, [0.005, 0.995]) FROM {scored}")
+    return ends and Scale(*scale_of(*ends))
+
+
 def solve_rates(run: Database, part: str | None = None) -> Prompts:
     """The training prompts, the least solved first. Without `part`, one that is named like an outcome decides."""
     part = outcome_among(part_names(run)) if part is None else _part_named(run, part)
     score = "reward" if part is None else part_of(part)
     scored = f"""(
         SELECT *, {score} AS score FROM _current WHERE NOT validate AND prompt_key IS NOT NULL AND isfinite({score}))"""
-    ((ends,),) = run.tuples(f"SELECT quantile_disc(score, [0.005, 0.995]) FROM {scored}")
-    if ends is None:
+    if (scale := scale_in(run, scored)) is None:
         return Prompts(part, None, [])
-    low, high = scale_of(*ends)
-    threshold = (low + high) / 2 if high > low else 0
+    threshold = scale.threshold
     key = "experiment_name, trial, prompt_key"
     rows = run.query(f"""
         WITH visits AS (
