@@ -17,6 +17,7 @@ _COMMANDS: tuple[str, ...] = (
     "doctor",
     "export",
     "runs",
+    "config",
     "summary",
     "findings",
     "watch",

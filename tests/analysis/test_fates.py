@@ -123,6 +123,8 @@ def test_runs_are_listed_compared_and_removed(masked_run):
         {"name": "optim.lr", "a": "1e-06", "b": "2e-06"}
     ]
     assert "optim.lr" in cli(masked_run, "compare", "a", "b")
+    assert list(cli(masked_run, "config", "LR", "--run", "b", "--json")) == ["optim.lr"]
+    assert "optim.lr" in cli(masked_run, "config", "--run", "b")
 
     configure(directory=masked_run, run_id="live")
     batch = [record_rollout(sample_index=0, rollout_n=number, batch_timed=True) for number in range(40)]
