@@ -13,7 +13,7 @@ from otel_rollout.cli import main
 NAMES = {
     "otel_rollout": "RolloutTraceConfig annotate configure continue_rollout flush phase record_training rollout_trace_attr rollout_trace_op set_reward shutdown training_step",
     "otel_rollout.analysis": "Run RunError Span Trace open_run",
-    "otel_rollout.integrations": "ByObject Hook Integration RecordedRollout after around before prompt_hash record_config record_rollout record_training_batch settle small_fields to_host watch_method",
+    "otel_rollout.integrations": "ByObject Hook Integration LossValues RecordedRollout Steps TrainerIntegration after around before fates guarded prompt_hash record_config record_rollout record_training_batch scored_parts settle small_fields to_host watch_method",
     "otel_rollout.pipeline": "ActionState BaseAction Event EventHandler Pipeline PipelineError Trainer with_event",
     "otel_rollout.testing": "Capture CapturedSpan capture_spans",
     "otel_rollout.trackers": "BaseTracker DummyTracker MlflowTracker OtelTracker SequentialTracker Timer TimerDevice WandbTracker initialize_trackers",
@@ -39,6 +39,7 @@ FLAGS = {
     "doctor": "--json --send",
     "export": f"{READER} --to --where --close-open",
     "runs": "--dir --json",
+    "config": READER,
     "remove": "--dir --yes -y",
     "summary": f"{READER} --step --by",
     "status": f"{READER} --watch",
@@ -68,7 +69,7 @@ ROLLOUT_VARIABLES = (
 def test_names(name):
     module = importlib.import_module(name)
     assert module.__all__ == NAMES[name].split()
-    assert all(callable(getattr(module, each)) for each in module.__all__)
+    assert all(hasattr(module, each) for each in module.__all__)
 
 
 @pytest.mark.parametrize("name", PARAMETERS)

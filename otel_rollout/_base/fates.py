@@ -1,4 +1,8 @@
-"""What can become of a rollout, and the reasons that our integrations give."""
+"""What can become of a rollout, and the reasons that our integrations give, as constants for `record_training`.
+
+The fates are `TRAINED`, `MASKED` and `DROPPED`. The reasons include `EQUAL_REWARDS`, `TRUNCATED`, `STALE`, `SURPLUS`,
+`OFF_POLICY` and `FILTERED`. Unlike your own words, they are recorded even where content is not.
+"""
 
 TRAINED, MASKED, DROPPED = FATES = ("trained", "masked", "dropped")
 
@@ -15,7 +19,7 @@ REWARD_OUT_OF_RANGE = "its group's mean reward was outside the filter's range"
 FILTERED = "the job's filter rejected it"
 CRITIC_WARMUP = "only the critic was being trained"
 TRAINING_ENDED = "training ended before its turn"
-# These quote nothing of the task, so they are recorded even where content is not.
+# These quote nothing of the task.
 KNOWN_REASONS = frozenset(
     (
         *(EQUAL_REWARDS, TRUNCATED, RATIO_OUT_OF_BOUNDS, OFF_POLICY, LOW_ENTROPY, STALE, SURPLUS, ABORTED),

@@ -38,6 +38,7 @@ class _Guard:
 
 
 guarded = _Guard()
+"""In a `with guarded:` block, an error is told once and never reaches training. Interruptions pass through."""
 
 
 def keep_from_training(error: Exception) -> None:

@@ -9,6 +9,7 @@ from otel_rollout._base.interruptions import is_interruption
 from otel_rollout._hooks.hook import Wrapper, kind_of
 
 Steps = Generator[None, Any, None]
+"""The return type of a generator function that you give to `around`."""
 
 
 def _resume(steps: Steps | None, result: Any, error: BaseException | None) -> None:

@@ -22,8 +22,11 @@ def _tensors_in(value: Any) -> Iterator[Any]:
     if _is_tensor(value):
         yield value
     elif isinstance(value, Mapping) or _holds_arrays(value):
+        # A batch has thousands of rows, which may be on the host already.
+        passed_over = (type(None), getattr(sys.modules.get("numpy"), "ndarray", None))
         for each in value.values() if isinstance(value, Mapping) else value:
-            yield from _tensors_in(each)
+            if type(each) not in passed_over:
+                yield from _tensors_in(each)
 
 
 def _plain(tensor: Any) -> Any:

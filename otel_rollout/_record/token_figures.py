@@ -19,6 +19,9 @@ class UnfitArrays(ValueError):
 
 def _vector(name: str, value: Any) -> Any:
     """Floats, with NaN for None. numpy is many times faster, and is used if the program has imported it."""
+    numpy: Any = sys.modules.get("numpy")
+    if numpy is not None and type(value) is numpy.ndarray and value.ndim == 1 and value.dtype.kind in "biuf":
+        return value.astype(float)
     try:
         if getattr(value, "shape", None) == () or isinstance(value, int | float):
             value = [value]
@@ -26,7 +29,7 @@ def _vector(name: str, value: Any) -> Any:
             value = value[0]
         if isinstance(value, str | Mapping):
             raise TypeError
-        if (numpy := sys.modules.get("numpy")) is None:
+        if numpy is None:
             return [math.nan if each is None else float(each) for each in value]
         if (array := numpy.asarray(value, dtype=float)).ndim == 1:
             return array

@@ -1,6 +1,7 @@
 """ms-swift's GRPO trainer: a rollout for each completion, and what became of it.
 
-The trainer is built on TRL's, whose integration gives it steps, metrics and the config.
+The trainer is built on TRL's, whose integration gives it steps, metrics and the config. Tensors are held until a
+batch has its advantages, and are then read from the device together with what the loss made of the batch before.
 """
 
 import itertools
@@ -8,45 +9,75 @@ import json
 import time
 from collections.abc import Generator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from otel_rollout import phase, record_training
-from otel_rollout._base import fates
 from otel_rollout.integrations import (
     Hook,
+    LossValues,
     RecordedRollout,
+    Steps,
+    TrainerIntegration,
     after,
     around,
+    before,
+    fates,
     prompt_hash,
     record_rollout,
     record_training_batch,
+    scored_parts,
     settle,
     small_fields,
     to_host,
 )
-from otel_rollout.integrations._shared.rows import scored_parts
-from otel_rollout.integrations._shared.trainers import TrainerIntegration
 
-Steps = Generator[None, Any, None]
 # An attribute of a sample, which so goes along when dynamic sampling moves it to another rank.
 _REF = "_otel_rollout_ref"
 _round_numbers = itertools.count(1)
+# The loss's own masks, by the name of their variable.
+_FILTERS = {
+    "rollout_is_weights": fates.RATIO_OUT_OF_BOUNDS,
+    "off_policy_seq_mask": fates.OFF_POLICY,
+    "entropy_mask": fates.LOW_ENTROPY,
+}
+_loss = LossValues("_compute_loss_and_metrics")
+Tensors = dict[str, Any]
+
+
+class _Round(NamedTuple):
+    """One round of generation on this rank. Dynamic sampling makes several."""
+
+    samples: list[Any]
+    scored_ns: int
+    # "scores" and "totals", and the "spread" of every rank's groups if dynamic sampling looked at them.
+    tensors: Tensors
 
 
 @dataclass
 class _Batch:
-    # By request id, those that have yet to be scored.
+    # By request id, those that have yet to get their reward.
     open: dict[str, RecordedRollout] = field(default_factory=dict)
     local_scores: Any = None
-    # This rank's samples in each round of generation.
-    scored: list[list[Any]] = field(default_factory=list)
-    # For each round of dynamic sampling: this rank's samples, and the spread of each rank's groups.
-    rounds: list[tuple[list[Any], Any]] = field(default_factory=list)
+    rounds: list[_Round] = field(default_factory=list)
+    # Whether dynamic sampling found too few groups that vary. None without dynamic sampling.
+    gave_up: bool | None = None
     micro_batches: list[list[Any]] = field(default_factory=list)
+
+
+class _Update(NamedTuple):
+    """A batch that is in training."""
+
+    refs: list[str]
+    step: int
+    # For each micro-batch: ms-swift's own object, its tensors on the host, and those that the loss worked out.
+    given: list[Any]
+    tensors: list[Tensors]
+    from_loss: list[Tensors]
 
 
 class _State:
     batch: _Batch | None = None
+    update: _Update | None = None
 
 
 def _ref_of(sample: Any) -> str:
@@ -66,6 +97,8 @@ def _generate_and_score(self: Any, inputs: Any) -> Steps:
     batch = _State.batch = _Batch()
     try:
         yield
+        if batch.open:  # the hook on the advantages did not fit
+            _record_rewards(self, batch)
     finally:
         _State.batch = None
         for rollout in batch.open.values():
@@ -128,39 +161,43 @@ def _score(self: Any, samples: Any) -> Steps:
     if (batch := _State.batch) is None:
         return
     yield from _timing(self, "rewards")
-    batch.scored.append(samples)
     totals = (batch.local_scores * self.reward_weights).nansum(1)
-    for sample, values, total in zip(
-        samples, *(each.tolist() for each in to_host([batch.local_scores, totals])), strict=True
-    ):
-        if rollout := batch.open.pop(sample.request_id, None):
-            parts = scored_parts(self.reward_func_names, values)
-            rollout.set_reward(total if parts else None, parts)
-            rollout.end()
+    batch.rounds.append(_Round(samples, time.time_ns(), {"scores": batch.local_scores, "totals": totals}))
+
+
+def _record_rewards(trainer: Any, batch: _Batch) -> None:
+    for samples, scored_ns, tensors in batch.rounds:
+        for sample, values, total in zip(samples, tensors["scores"].tolist(), tensors["totals"].tolist(), strict=True):
+            if rollout := batch.open.pop(sample.request_id, None):
+                parts = scored_parts(trainer.reward_func_names, values)
+                rollout.set_reward(total if parts else None, parts)
+                rollout.end(end_ns=scored_ns)
 
 
 def _after_spread(spread: Any, self: Any, samples: Any, *args: Any, **kwargs: Any) -> None:
+    if _State.batch and _State.batch.rounds[-1].samples is samples:
+        _State.batch.rounds[-1].tensors["spread"] = spread
+
+
+def _after_dynamic_sampling(result: Any, self: Any, samples: Any, *args: Any, **kwargs: Any) -> None:
     if _State.batch:
-        _State.batch.rounds.append((samples, spread))
+        _State.batch.gave_up = result[0] is samples
 
 
-def _sample_dynamically(self: Any, samples: Any, *args: Any, **kwargs: Any) -> Steps:
+def _record_drops(trainer: Any, batch: _Batch) -> None:
     """ms-swift keeps the first rows whose groups vary. If it finds too few, it trains on the first round as it was."""
-    if (batch := _State.batch) is None:
-        return
-    gave_up = (yield)[0] is samples
-    kept, rank = 0, self.accelerator.process_index
-    for (own, _), spreads in zip(batch.rounds, to_host([spread for _, spread in batch.rounds]), strict=True):
-        for at, varies in enumerate((spreads > 0).tolist(), -rank * len(own)):
+    kept, rank = 0, trainer.accelerator.process_index
+    for number, (own, _, tensors) in enumerate(batch.rounds):
+        if "spread" not in tensors:  # the last round is generated even when there is no try left to look at it
+            for sample in own if number else ():
+                record_training(_ref_of(sample), fate=fates.DROPPED, reason=fates.FILTERED)
+            continue
+        for at, varies in enumerate((tensors["spread"] > 0).tolist(), -rank * len(own)):
             kept += varies
-            is_used = own is samples if gave_up else varies and kept <= self.args.generation_batch_size
+            is_used = not number if batch.gave_up else varies and kept <= trainer.args.generation_batch_size
             if 0 <= at < len(own) and not is_used:
-                reason = (fates.FILTERED if gave_up else fates.SURPLUS) if varies else fates.EQUAL_REWARDS
+                reason = (fates.FILTERED if batch.gave_up else fates.SURPLUS) if varies else fates.EQUAL_REWARDS
                 record_training(_ref_of(own[at]), fate=fates.DROPPED, reason=reason)
-    # The last round is generated and scored even when there is no try left to look at it.
-    seen = {id(own) for own, _ in batch.rounds}
-    for sample in (each for own in batch.scored if id(own) not in seen for each in own):
-        record_training(_ref_of(sample), fate=fates.DROPPED, reason=fates.FILTERED)
 
 
 def _after_split(micro_batches: Any, *args: Any, **kwargs: Any) -> None:
@@ -184,28 +221,73 @@ def _after_advantages(result: None, self: Any, samples: Any, encoded: Any) -> No
     for each, given in zip(tensors, encoded, strict=True):
         width = each["completion_mask"].shape[1]
         each["ids"] = None if self.template.padding_free else given["model_inputs"]["input_ids"][:, -width:]
-    tensors, advantages = to_host([tensors, [sample.advantages for sample in samples]])
+    last = _State.update
+    in_rounds = [each.tensors for each in batch.rounds]
+    held = [tensors, [sample.advantages for sample in samples], in_rounds, last.from_loss if last else []]
+    tensors, advantages, in_rounds, from_loss = to_host(held)
+    batch.rounds = [each._replace(tensors=read) for each, read in zip(batch.rounds, in_rounds, strict=True)]
+    _record_rewards(self, batch)
+    if batch.gave_up is not None:
+        _record_drops(self, batch)
     for ref, advantage in dict(zip(map(_ref_of, samples), advantages, strict=True)).items():
         settle(ref, advantage=advantage)
+    if last:
+        last.from_loss[:] = from_loss
+    if self.model.training:
+        _record_update(self)
+        refs = [_ref_of(sample) for micro_batch in batch.micro_batches for sample in micro_batch]
+        given = [each["grpo_batch"] for each in encoded]
+        _State.update = _Update(refs, self.state.global_step + 1, given, tensors, [{} for _ in given])
+        if not (_masks_in_its_loss(self) or self.compute_entropy):
+            _record_update(self)
+
+
+def _compute_loss(self: Any, model: Any, model_inputs: Any, grpo_batch: Any) -> Steps:
+    try:
+        yield
+    finally:
+        values = _loss.take(("per_token_logps", "entropies", *_FILTERS))
+    if update := _State.update:
+        for given, from_loss in zip(update.given, update.from_loss, strict=True):
+            if given is grpo_batch and not from_loss:
+                from_loss |= values
+
+
+def _record_update(trainer: Any) -> None:
+    update, _State.update = _State.update, None
+    if update is None:
+        return
+    tensors = [own | from_loss for own, from_loss in zip(update.tensors, to_host(update.from_loss), strict=True)]
 
     def rows(name: str) -> list[Any]:
         return [
-            None if each[name] is None else each[name][at]
+            None if each.get(name) is None else each[name][at]
             for each in tensors
             for at in range(len(each["truncated_mask"]))
         ]
 
-    if self.model.training:
-        record_training_batch(
-            [_ref_of(sample) for micro_batch in batch.micro_batches for sample in micro_batch],
-            loss_mask=rows("completion_mask"),
-            logprobs=rows("old_per_token_logps"),
-            sampler_logprobs=rows("rollout_per_token_logps"),
-            token_ids=rows("ids"),
-            filters={fates.TRUNCATED: [not (self.overlong_filter and cut) for cut in rows("truncated_mask")]},
-            is_final=not _masks_in_its_loss(self),
-            tokenizer=self.template.tokenizer,
-        )
+    uncut = [not (trainer.overlong_filter and cut) for cut in rows("truncated_mask")]
+    record_training_batch(
+        update.refs,
+        loss_mask=rows("completion_mask"),
+        logprobs=rows("old_per_token_logps"),
+        sampler_logprobs=rows("rollout_per_token_logps"),
+        entropy=rows("entropies"),
+        token_ids=rows("ids"),
+        filters={fates.TRUNCATED: uncut} | {reason: rows(name) for name, reason in _FILTERS.items()},
+        # Liger's loss does not show its masks, and a loss that works in chunks gets copies of the micro-batch.
+        is_final=not _masks_in_its_loss(trainer) or all("per_token_logps" in each for each in tensors),
+        step=update.step,
+        tokenizer=trainer.template.tokenizer,
+    )
+
+
+def _train(self: Any, *args: Any, **kwargs: Any) -> Steps:
+    try:
+        yield
+        _record_update(self)
+    finally:  # after a failure, a rank that waits for the device could hang where it would have ended
+        _State.update = None
 
 
 def _timed(name: str) -> Any:
@@ -218,7 +300,7 @@ def _hook(module: str, target: str, wrap: Any, traces: str, parameters: str) -> 
 
 
 _GRPO, _MIXIN = "swift.rlhf_trainers.grpo_trainer", "swift.rlhf_trainers.rollout_mixin"
-_FATES = "what became of each rollout"
+_FATES, _MASKS = "what became of each rollout", "entropy, and what the loss masks"
 INTEGRATION = TrainerIntegration(
     "swift",
     ("4.6.0", "4.6.0"),
@@ -235,7 +317,7 @@ INTEGRATION = TrainerIntegration(
         _hook("swift.rl_core.grpo_algorithm", "score_completions", after(_after_local_scores), "rewards", "samples"),
         _hook(_GRPO, "GRPOTrainer._compute_rewards_per_func", around(_score), "rewards", "self samples"),
         _hook(_GRPO, "GRPOTrainer.compute_std", after(_after_spread), _FATES, "self samples"),
-        _hook(_GRPO, "GRPOTrainer._dynamic_sampling", around(_sample_dynamically), _FATES, "self samples"),
+        _hook(_GRPO, "GRPOTrainer._dynamic_sampling", after(_after_dynamic_sampling), _FATES, "self samples"),
         _hook(
             _GRPO,
             "GRPOTrainer._postprocess_batch",
@@ -243,6 +325,21 @@ INTEGRATION = TrainerIntegration(
             _FATES,
             "self samples batch_encoded_inputs",
         ),
+        _hook(
+            _GRPO,
+            "GRPOTrainer._compute_loss_and_metrics",
+            around(_compute_loss),
+            _MASKS,
+            "self model model_inputs grpo_batch",
+        ),
+        _hook(
+            _GRPO,
+            "GRPOTrainer._get_per_token_logps_and_entropies",
+            before(lambda *args, **kwargs: _loss.note_frame()),
+            _MASKS,
+            "self",
+        ),
+        _hook("swift.trainers.mixin", "SwiftMixin.train", around(_train), _MASKS, "self"),
         _hook(_GRPO, "GRPOTrainer._prepare_batch_inputs", _timed("logprobs"), "phases", "self"),
         _hook(_GRPO, "GRPOTrainer.compute_loss", _timed("compute_loss"), "phases", "self"),
     ],

@@ -79,7 +79,7 @@ def test_sglang(work, receiver, is_oldest):
 
 def test_trl_is_traced_and_its_losses_are_unchanged(work, receiver):
     reads, logs, _ = run(work, "trl_grpo.py").splitlines()[-3:]
-    assert json.loads(reads) == {"_record_scores": 2, "record_batch": 2}
+    assert json.loads(reads) == {"between batches": 1, "end": 1}, "one for each of the two batches"
     assert logs == run(work, "trl_grpo.py", OTEL_SDK_DISABLED="true").splitlines()[-2]
     assert work.sql("SELECT step, size FROM groups ORDER BY 1") == [(1, 4), (1, 4), (2, 4), (2, 4)]
     assert work.sql("SELECT name, count(*) FROM reward_parts GROUP BY 1 ORDER BY 1") == [

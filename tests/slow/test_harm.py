@@ -1,5 +1,6 @@
 import json
 
+from otel_rollout._base import fates
 from tests.slow.conftest import FRAMEWORKS, PROGRAMS
 
 PYTHON = FRAMEWORKS / "python"
@@ -25,9 +26,14 @@ def test_a_fingerprint_is_the_same_in_every_process(work):
 
 def test_verls_batches_join_with_an_untraced_workers_and_with_cached_ones(work):
     result = work.call(PYTHON, PROGRAMS / "verl_batches.py", OTEL_ROLLOUT_DIR=work.traces)
-    # It has no trainer. verl's own log handler shows the message.
+    # It has no trainer until its last step. verl's own log handler shows the message.
     assert result.stderr.count("this job imported verl, but no steps have been recorded") == 1
-    assert work.sql("SELECT step, rollout_n, reward, advantage FROM rollouts ORDER BY ALL") == [
+    assert work.sql("SELECT reward, fate, fate_reason FROM rollouts WHERE step = 3 ORDER BY 1") == [
+        *((2, "trained", None), (3, "trained", None)),
+        *[(5, "dropped", fates.EQUAL_REWARDS)] * 2,
+        *((8, "dropped", fates.SURPLUS), (9, "dropped", fates.SURPLUS)),
+    ]
+    assert work.sql("SELECT step, rollout_n, reward, advantage FROM rollouts WHERE step < 3 ORDER BY ALL") == [
         (1, 2, 2, 0.5),
         (1, 3, 3, 1.5),
         (2, 2, 2, 0.5),

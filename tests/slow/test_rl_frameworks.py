@@ -57,7 +57,7 @@ def verl(command, version=None, **options):
 
 SKYRL = {"phases": {"generate", "train_critic_and_policy"}, "parts": {"right"}, "fields": {"env_class", "item"}}
 TINKER = {"parts": {"right"}, "fields": {"tags"}}
-AREAL = {"phases": {"rollout", "update_weights"}, "parts": {"right"}, "fields": {"item"}}
+AREAL = {"phases": {"rollout", "update_weights"}, "parts": {"right"}, "fields": {"item"}, "has_schemas": True}
 TRL = {"phases": {"graded"}, "parts": {"graded", "graded_2"}, "fields": {"item", "shelf"}}
 VERIFIERS = {"phases": set(), "parts": {"right", "lost"}, "fields": {"item"}, "tool": "warehouse_count"}
 VERIFIERS |= {"hangs_in": "episode", "python": VERIFIERS_BIN / "python", "logs_metrics": False}
@@ -65,14 +65,21 @@ SLIME = {"phases": {"rollout"}, "parts": {"right"}, "fields": {"label"}, "path":
 OPENRLHF = {"hangs_in": "env.step", "phases": {"generation", "ppo_train"}, "parts": {"right"}, "fields": {"label"}}
 OPENRLHF |= {"accounts_for_evaluation": False}
 FLAT = {("dropped", fates.EQUAL_REWARDS): 3}
+OFF_POLICY, MASKED_SHARE = ("masked", fates.OFF_POLICY), "count_if(fate = 'masked') / count_if(fate <> 'dropped')"
 WORST = "max(mismatch_max)"
 SKYRL |= {"model": "Qwen", "logged": {"rollout_train_logprobs_abs_diff_max": WORST}}
 TINKER |= {"model": "SmolLM2", "logged": {"sample_train_max_abs_diff": WORST}}
 TRL |= {"model": "SmolLM2"}
 VERIFIERS |= {"left_out": None, "has_schemas": True}
+SLIME |= {"has_schemas": True}
 SLIME |= {"model": "SmolLM2", "left_out": FLAT, "logged": {"drop_zero_std_1.0": "count(fate_reason) / 3"}}
-OPENRLHF |= {"model": "SmolLM2", "left_out": {("dropped", fates.REWARD_OUT_OF_RANGE): 3}}
-OPENRLHF |= {"logged": {"dynamic_filtering_pass_rate": "300 * count(mismatch) / count(*)"}}
+OPENRLHF |= {"model": "SmolLM2", "left_out": {("dropped", fates.REWARD_OUT_OF_RANGE): 3, OFF_POLICY: 2}}
+PASS_RATE = "300 * count_if(fate <> 'dropped') / count(*)"
+OPENRLHF |= {"logged": {"dynamic_filtering_pass_rate": PASS_RATE, "is_filter_ratio": MASKED_SHARE}}
+CORRECTING = " ".join(
+    f"trainer.algorithm.off_policy_correction.{each}"
+    for each in ("sequence_mask_metric=geometric", f"geo_mask_low={stock.LOWEST_RATIO}")
+)
 REJECTING = " ".join(
     f"algorithm.rollout_correction.{each}"
     for each in ("bypass_mode=false", "rollout_rs=seq_max_k2", "rollout_rs_threshold=1")
@@ -105,7 +112,13 @@ CASES = {
         has_schemas=True,
         model="SmolLM2",
     ),
-    "SkyRL": Case("skyrl", **TOOL, **SKYRL, left_out={("dropped", fates.EQUAL_REWARDS): 6}, **FIRST),
+    "SkyRL": Case(
+        f"skyrl {CORRECTING}",
+        **TOOL,
+        **SKYRL | {"logged": {"geo_sequence_mask_masked_ratio": MASKED_SHARE}},
+        left_out={("dropped", fates.EQUAL_REWARDS): 6, OFF_POLICY: 2},
+        **FIRST,
+    ),
     "SkyRL batched": Case("skyrl batched", None, **SKYRL, turns=1, left_out={("masked", fates.EQUAL_REWARDS): 3}),
     "tinker": Case("tinker_cookbook", **TOOL, phases={"sampling"}, left_out=FLAT, has_schemas=True, **TINKER, **FIRST),
     "tinker async": Case("tinker_cookbook async", **TOOL, phases=set(), **TINKER),
@@ -169,7 +182,9 @@ def check_what_the_trainer_did(work, case, used):
         schemas = work.sql(
             """SELECT DISTINCT attributes ->> '$."gen_ai.tool.definitions"' FROM spans WHERE kind = 'rollout' AND outcome = 'ok'"""
         )
-        assert [[each["function"]["name"] for each in json.loads(text)] for (text,) in schemas] == [[case.tool]]
+        assert [[each["function"]["name"] for each in json.loads(text)] for (text,) in schemas] == [
+            [case.tool or "count"]
+        ]
     assert work.sql("SELECT max(length(output)) < 100000 FROM spans") == [(True,)]
 
 
@@ -245,13 +260,19 @@ def test_ms_swifts_grpo_is_traced_with_its_filters(work):
     theirs = json.loads(result.stdout.splitlines()[-1])
     assert work.sql("SELECT count(*), count(fate), count(reply) FROM rollouts") == [(theirs["scored"],) * 3]
     ours = work.sql("""
-        SELECT avg(reward), avg((fate = 'masked')::INT), count(advantage), count(DISTINCT group_id)
+        SELECT avg(reward), avg(hit_length_limit::INT), count(advantage), count(DISTINCT group_id)
         FROM rollouts WHERE fate <> 'dropped' GROUP BY step ORDER BY step""")
     assert ours == [pytest.approx((log["reward"], log["completions/clipped_ratio"], 8, 2)) for log in theirs["logs"]]
     assert work.sql(f"SELECT DISTINCT reward FROM rollouts WHERE fate_reason = '{fates.EQUAL_REWARDS}'") == [(0,)]
-    assert work.sql("SELECT DISTINCT hit_length_limit, fate_reason FROM rollouts WHERE fate = 'masked'") == [
-        (True, fates.TRUNCATED)
-    ]
+    assert work.sql(f"""
+        SELECT DISTINCT hit_length_limit = (fate_reason IS NOT DISTINCT FROM '{fates.TRUNCATED}')
+        FROM rollouts WHERE fate <> 'dropped'""") == [(True,)]
+    trained = work.sql("""
+        SELECT min(entropy), sum(trained_tokens) < sum(output_tokens)
+        FROM rollouts WHERE fate = 'trained' GROUP BY step ORDER BY step""")
+    for (lowest, are_some_masked), log in zip(trained, theirs["logs"], strict=True):
+        assert are_some_masked and lowest >= log["entropy/threshold"] - 1e-6
+    assert theirs["reads"] == {"between batches": 2, "end": 1}, "the last is for the masks of the last batch's loss"
     in_batch = "FROM rollouts WHERE fate IS DISTINCT FROM 'dropped'"
     work.import_gives_the_same(
         "out", f"SELECT step, prompt, trim(reply), round(reward, 4), round(advantage, 3) {in_batch}"

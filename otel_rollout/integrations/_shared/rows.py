@@ -42,7 +42,7 @@ def distinct_names(names: Iterable[str]) -> list[str]:
 
 
 def scored_parts(names: Any, values: Any) -> dict[str, float]:
-    """TRL writes NaN where a reward function returned None."""
+    """A row of scores as reward parts. NaN, which stands for no score, is left out, and a repeated name is numbered."""
     return {name: value for name, value in zip(distinct_names(names), values, strict=True) if not math.isnan(value)}
 
 

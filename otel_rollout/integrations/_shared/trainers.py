@@ -1,12 +1,15 @@
-"""The integration of an RL framework, from which a job should get rollouts, rewards and steps."""
+"""The integration of an RL framework."""
 
 from collections.abc import Sequence
 
+from otel_rollout._hooks.hook import Hook
+from otel_rollout._hooks.integration import Integration
 from otel_rollout._record import coverage
-from otel_rollout.integrations import Hook, Integration
 
 
 class TrainerIntegration(Integration):
+    """An `Integration` that tells the user if a job trains and yet records no rollouts, rewards or steps."""
+
     def __init__(self, name: str, tested: tuple[str, str], hooks: Sequence[Hook], has_steps: bool = True) -> None:
         super().__init__(name, tested, hooks)
         self._records = [coverage.ROLLOUTS, coverage.REWARDS]

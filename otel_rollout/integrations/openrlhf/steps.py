@@ -11,7 +11,7 @@ from otel_rollout._hooks.observers import Steps
 from otel_rollout._record.scope import inside, leave, scope_in
 from otel_rollout._record.spans import start_span
 from otel_rollout._record.training import record_training
-from otel_rollout.integrations import Hook, after, around, before, record_config, record_training_batch
+from otel_rollout.integrations import Hook, after, around, before, guarded, record_config, record_training_batch
 from otel_rollout.integrations._shared.late import differs, settle
 from otel_rollout.integrations._shared.rows import mean_advantages
 from otel_rollout.integrations._shared.steps import StepTraces, caller_with, callers_number, stamping, suggest_names
@@ -92,23 +92,46 @@ def _make_experience(self: Any, rollout_samples: Any) -> Steps:
     _record_training(self, experiences, [mark and mark[0] for mark in marks], step)
 
 
+def _mask_of_workers(args: Any, experiences: Any) -> list[Any]:
+    """The tokens that OpenRLHF's loss keeps on the GPU workers, which it decides from tensors that are here too.
+
+    The loss does not return its mask, so it is asked which tokens' advantages it depends on. No model is involved.
+    """
+    import torch
+
+    settings = {name: value for name, value in vars(args.algo.advantage).items() if name.startswith("is_correction_")}
+    loss = sys.modules["openrlhf.models.loss"].PolicyLoss(policy_loss_type=args.actor.policy_loss_type, **settings)
+    kept: list[Any] = []
+    for batch in experiences:
+        with torch.enable_grad():
+            logprobs = batch.action_log_probs.detach()
+            ones = torch.ones_like(logprobs, requires_grad=True)
+            total = loss.forward(logprobs, logprobs, ones, batch.action_mask, batch.rollout_log_probs)[0]
+            kept.extend(torch.autograd.grad(total, ones)[0] != 0)
+    return kept
+
+
 def _record_training(maker: Any, experiences: Any, refs: list[str | None], step: Any) -> None:
     def rows(name: str) -> list[Any] | None:
         tensors = [getattr(batch, name) for batch in experiences]
         return None if any(each is None for each in tensors) else [row for each in tensors for row in each]
 
     correction = maker.args.algo.advantage
-    # The GPU workers then leave out what is too far from the sampler, which the trainer does not see.
     is_masked_later = (
         correction.is_correction_level != "off" and getattr(correction, "is_correction_mode", "") != "clip"
     )
+    kept = None
+    if is_masked_later:
+        with guarded:
+            kept = _mask_of_workers(maker.args, experiences)
     record_training_batch(
         [refs[row] for batch in experiences for row in batch.index],
         loss_mask=rows("action_mask"),
         logprobs=rows("action_log_probs"),
         sampler_logprobs=rows("rollout_log_probs"),
         token_ids=[row[1:] for row in rows("sequences") or ()],
-        is_final=not is_masked_later,
+        filters={fates.OFF_POLICY: kept},
+        is_final=kept is not None or not is_masked_later,
         step=step,
         tokenizer=maker.tokenizer,
     )

@@ -4,6 +4,7 @@ import collections
 import contextvars
 import itertools
 import re
+import sys
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -245,12 +246,27 @@ def _workers_mask_rows(trainer: Any) -> bool:
     return any(getattr(correction, name, None) is not None for name in ("sequence_mask_metric", *names))
 
 
+def _mask_of_workers(trainer: Any, data: Any) -> list[Any] | None:
+    """The GPU workers make it from tensors that the driver holds too, so SkyRL's own function gives it here."""
+    algorithm = trainer.cfg.trainer.algorithm
+    tensors = [data.get(name) for name in ("action_log_probs", "rollout_logprobs", "loss_mask")]
+    if algorithm.policy_loss_type not in _CORRECTED_LOSSES or any(each is None for each in tensors):
+        return None
+    correct = sys.modules[_CORRECTION].compute_off_policy_correction
+    chunks = zip(*(each.split(_ROWS_AT_ONCE) for each in tensors), strict=True)
+    return [row for chunk in chunks for row in correct(*chunk, algorithm.off_policy_correction)[2] != 0]
+
+
 def _after_advantages(data: Any, self: Any, *args: Any, **kwargs: Any) -> None:
     rows = _rows.get(data.metadata["uids"]) or []
     # Padding comes last, and has no marks. The fully async trainer uses a rollout some steps after it asked for it.
     for row, advantage in zip(rows, mean_advantages(data["advantages"], data["response_mask"]), strict=False):
         settle(row.mark and row.mark.ref, step=self.global_step, advantage=advantage)
     rows += [_Row(None, None, None)] * (len(data["loss_mask"]) - len(rows))
+    is_masked_later, left = _workers_mask_rows(self), None
+    if is_masked_later:
+        with guarded:
+            left = _mask_of_workers(self, data)
     record_training_batch(
         [row.ref for row in rows],
         loss_mask=data["loss_mask"],
@@ -258,13 +274,18 @@ def _after_advantages(data: Any, self: Any, *args: Any, **kwargs: Any) -> None:
         sampler_logprobs=data.get("rollout_logprobs"),
         token_ids=data["sequences"][:, -data["loss_mask"].shape[1] :],
         reasons=[row.reason for row in rows],
-        is_final=not _workers_mask_rows(self),
+        filters={fates.OFF_POLICY: left},
+        is_final=left is not None or not is_masked_later,
         step=self.global_step,
         tokenizer=self.tokenizer,
     )
 
 
 _GENERATOR, _TRAINER = "skyrl.train.generators.skyrl_gym_generator", "skyrl.train.trainer"
+_CORRECTION = "skyrl.backends.skyrl_train.utils.off_policy_correction_utils"
+# A loss of the user's own need not apply the correction.
+_CORRECTED_LOSSES = ("regular", "dual_clip", "sapo", "gspo", "cispo", "rollout_is", "reinforce", "dppo")
+_ROWS_AT_ONCE = 64
 _DROPS = "why rollouts are not trained on"
 HOOKS = [
     Hook(_GENERATOR, "SkyRLGymGenerator.generate", around(_generate), "rollouts", "self input_batch", "coroutine"),

@@ -15,7 +15,7 @@ from otel_rollout._hooks.user_classes import watch_method
 from otel_rollout._record.recorded_rollouts import RecordedRollout
 from otel_rollout._record.rollouts import OpenRollout, start_rollout
 from otel_rollout._record.values import prompt_hash
-from otel_rollout.integrations import Hook, around, to_host
+from otel_rollout.integrations import Hook, around
 from otel_rollout.integrations._shared.late import ByObject
 from otel_rollout.integrations._shared.rows import scored_parts, small_fields
 from otel_rollout.integrations.trl import training
@@ -35,7 +35,7 @@ class _Batch:
     # When each round of generation began and ended. A rollout's nth turn is in the nth round.
     rounds: list[tuple[int, int]] = field(default_factory=list)
     completions: list[training.Completion] = field(default_factory=list)
-    # Each reward function's value for each row, still on the device.
+    # Each reward function's value for the rows of all ranks, still on the device.
     scores: Any = None
 
 
@@ -60,12 +60,16 @@ def _as_messages(value: Any, role: str) -> list[Any]:
 
 def _generate_and_score(self: Any, inputs: Any, *args: Any, **kwargs: Any) -> Steps:
     watch_method(type(self), "_generate_single_turn", _generate_round)
-    with guarded:
-        training.record_batch(self, is_over=self.model.training)
+    # Where the scores will have to be read from the device, the last batch waits for that read.
+    if _logs_each_function(self):
+        with guarded:
+            training.record_batch(self, is_over=self.model.training)
     _batches.put(self, batch := _Batch(inputs, self.accelerator.process_index * len(inputs)))
     try:
         output = yield
         _record_scores(self, batch, output["advantages"])
+        with guarded:
+            training.record_batch(self, is_over=self.model.training)
         if self.model.training:
             training.expect(self, batch.completions)
     except BaseException as error:
@@ -175,20 +179,45 @@ def _add_turns(
 def _calculate_rewards(self: Any, *args: Any, **kwargs: Any) -> Steps:
     if not (batch := _batches.get(self)):
         return
-    batch.scores = (yield)[batch.first_row : batch.first_row + len(batch.rollouts)]
+    batch.scores = yield
     logged = getattr(self, "_pending_extra_logs", {})
     columns = {name: values for name, values in logged.items() if len(values) == len(batch.rollouts)}
     for at, rollout in enumerate(batch.rollouts):
         rollout.set_fields(small_fields({name: column[at] for name, column in columns.items()}))
 
 
+def _logs_each_function(trainer: Any) -> bool:
+    """TRL's log has one column for all the reward functions of one name."""
+    names = getattr(trainer, "reward_func_names", ())
+    return len(set(names)) == len(names)
+
+
+def _scores_on_host(trainer: Any, batch: _Batch, advantages: Any) -> Any:
+    """This rank's scores and advantages. TRL has copied them for its log, which keeps a training batch's worth."""
+    import numpy
+
+    count, own = len(batch.scores), slice(batch.first_row, batch.first_row + len(batch.rollouts))
+    logs = getattr(trainer, "_logs", {})
+    columns = [
+        *(logs.get("rewards", {}).get(name, ()) for name in trainer.reward_func_names),
+        logs.get("advantages", ()),
+    ]
+    if not _logs_each_function(trainer) or min(map(len, columns)) < count:
+        return training.read_with_last_batch(trainer, [batch.scores[own], advantages])
+    rows = numpy.array([list(column)[-count:][own] for column in columns], dtype=numpy.float32).T
+    return rows[:, :-1], rows[:, -1]
+
+
 def _record_scores(trainer: Any, batch: _Batch, advantages: Any) -> None:
-    """TRL has just read these tensors for its own log, so the device has nothing left to wait for."""
+    import numpy
+
     if batch.scores is None:
         return
-    # As TRL makes the `reward` that it logs, in its precision.
-    totals = (batch.scores * trainer.reward_weights.to(batch.scores.device, non_blocking=True)).nansum(1)
-    columns = (column.tolist() for column in to_host([batch.scores, totals, advantages]))
+    scores, advantages = _scores_on_host(trainer, batch, advantages)
+    # As TRL makes the `reward` that it logs, in its precision. It keeps the weights on the host.
+    with numpy.errstate(all="ignore"):
+        totals = numpy.nansum(scores * numpy.float32(trainer.reward_weights.tolist()), axis=1)
+    columns = (column.tolist() for column in (scores, totals, advantages))
     for rollout, completion, values, total, advantage in zip(batch.rollouts, batch.completions, *columns, strict=False):
         parts = scored_parts(trainer.reward_func_names, values)
         rollout.set_reward(total if parts else None, parts)

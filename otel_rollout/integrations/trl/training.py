@@ -5,11 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from otel_rollout._base import fates
-from otel_rollout._hooks.observers import Steps
-from otel_rollout._record.training import record_training
-from otel_rollout.integrations import ByObject, record_training_batch, to_host
-from otel_rollout.integrations._shared.loss_values import LossValues
+from otel_rollout import record_training
+from otel_rollout.integrations import ByObject, LossValues, Steps, fates, record_training_batch, to_host
 
 _INPUTS = (
     *("prompt_ids", "prompt_mask", "completion_ids", "completion_mask", "tool_mask", "advantages"),
@@ -125,6 +122,14 @@ def _has_unseen_filter(trainer: Any, row: Row) -> bool:
         or getattr(trainer, "off_policy_mask_threshold", None) is not None
         or getattr(trainer, "top_entropy_quantile", 1) < 1
     )
+
+
+def read_with_last_batch(trainer: Any, tensors: list[Any]) -> Any:
+    """Copies them to the host, and in the same read what is held of the batch before."""
+    if (batch := _batches.get(trainer)) is None:
+        return to_host(tensors)
+    batch.used, copies = to_host([batch.used, tensors])
+    return copies
 
 
 def record_batch(trainer: Any, *, is_over: bool, has_finished: bool = False) -> None:

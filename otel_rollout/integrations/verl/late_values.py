@@ -6,6 +6,7 @@ from typing import Any
 from otel_rollout.integrations import Hook, after
 from otel_rollout.integrations._shared.late import differs, settle
 from otel_rollout.integrations._shared.rows import mean_advantages
+from otel_rollout.integrations.verl import dapo
 from otel_rollout.integrations.verl.handover import Mark, marks_of, queued_marks
 from otel_rollout.integrations.verl.rollouts import V1, reward_parts
 from otel_rollout.integrations.verl.steps import trainer
@@ -53,6 +54,7 @@ def _annotate_advantages(data: Any, marks: Sequence[Mark | None], step: int | No
 
 
 def _after_advantage(data: Any, *args: Any, **kwargs: Any) -> None:
+    dapo.record_dropped(data)
     if any(marks := marks_of(data, forget=True)):
         _annotate_advantages(data, marks)
         record_rows(data, refs_of_rows(marks), kwargs.get("config"))
@@ -60,7 +62,9 @@ def _after_advantage(data: Any, *args: Any, **kwargs: Any) -> None:
 
 def _after_extract_reward(result: Any, batch: Any) -> None:
     if any(marks := marks_of(batch, forget=False)):
-        _annotate_rows(marks, result[0].sum(-1).tolist(), extra_info=result[1])
+        rewards = result[0].sum(-1).tolist()
+        _annotate_rows(marks, rewards, extra_info=result[1])
+        dapo.note_scored(batch, marks, rewards, result[1])
 
 
 def _after_v1_advantage(result: Any, data: Any, batch_keys: list[str], *args: Any, **kwargs: Any) -> None:

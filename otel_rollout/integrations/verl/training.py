@@ -4,12 +4,18 @@ import contextvars
 from collections.abc import Sequence
 from typing import Any
 
-from otel_rollout._base import fates
-from otel_rollout._base.guard import guarded
-from otel_rollout._hooks.observers import Steps
-from otel_rollout._record.scope import leave
-from otel_rollout._record.training import record_training
-from otel_rollout.integrations import ByObject, Hook, after, around, before, record_training_batch
+from otel_rollout import record_training
+from otel_rollout.integrations import (
+    ByObject,
+    Hook,
+    Steps,
+    after,
+    around,
+    before,
+    fates,
+    guarded,
+    record_training_batch,
+)
 from otel_rollout.integrations.verl.handover import Mark, queued_marks
 from otel_rollout.integrations.verl.rollouts import V1
 from otel_rollout.integrations.verl.steps import trainer
@@ -96,7 +102,7 @@ def _evict(self: Any, global_steps: Any, partition_id: Any, eviction_reasons: An
     try:
         yield
     finally:
-        leave(token)
+        _evicting.reset(token)
 
 
 def _before_clearing(self: Any, partition_id: str, uids: Any) -> None:

@@ -1,8 +1,9 @@
-"""Two real GRPO steps of a random two-layer model through ms-swift's own entry point, with both of its filters on."""
+"""Two real GRPO steps of a random two-layer model through ms-swift's own entry point, with its filters on."""
 
 import json
 from pathlib import Path
 
+from device_reads import count_device_reads
 from huggingface_hub import hf_hub_download
 from swift.arguments import RLHFArguments
 from swift.pipelines import rlhf_main
@@ -53,6 +54,8 @@ if __name__ == "__main__":
         beta=0.0,
         dynamic_sample=True,
         overlong_filter=True,
+        top_entropy_quantile=0.5,
+        log_entropy=True,
         logging_steps=1,
         log_completions=True,
         output_dir="out",
@@ -62,5 +65,6 @@ if __name__ == "__main__":
         dataloader_num_workers=0,
         gradient_checkpointing=False,
     )
+    reads = count_device_reads()
     logs = rlhf_main(arguments)["log_history"]
-    print(json.dumps({"scored": len(scored), "logs": [log for log in logs if "reward" in log]}))
+    print(json.dumps({"scored": len(scored), "reads": reads, "logs": [log for log in logs if "reward" in log]}))

@@ -3,15 +3,13 @@
 In one process the sampler has another temperature, and TRL masks what is cut off or too unlike its own logprobs.
 """
 
-import collections
 import json
 import os
-import sys
 import tempfile
-import traceback
 
 import torch
 from datasets import Dataset
+from device_reads import count_device_reads
 from huggingface_hub import hf_hub_download
 from local_sampler import LocalSampler
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, set_seed
@@ -36,28 +34,6 @@ def send_weights(copy, trainer):
     # Not in the first step, since TRL's logged figures are from before this mask.
     trainer.vllm_importance_sampling_clip_min = 0.5 if trainer.state.global_step else None
     return 0.9
-
-
-def count_device_reads():
-    """To our own code every tensor seems to be on a GPU. Each read of one is counted under the function that asks."""
-    reads = collections.Counter()
-
-    def is_ours():
-        return sys._getframe(2).f_globals["__name__"].startswith("otel_rollout")
-
-    def counting(original):
-        def read(*args, **kwargs):
-            if is_ours():
-                frames = [frame.f_code.co_name for frame, _ in traceback.walk_stack(None)]
-                reads[next(name for name in frames if name in ("record_batch", "_record_scores", "<module>"))] += 1
-            return original(*args, **kwargs)
-
-        return read
-
-    torch.Tensor.is_cpu = property(lambda tensor: not is_ours())
-    for name in ("cpu", "item", "tolist", "nonzero", "__bool__", "__int__", "__float__", "__array__"):
-        setattr(torch.Tensor, name, counting(getattr(torch.Tensor, name)))
-    return reads
 
 
 def tiny_model(config):
@@ -103,7 +79,7 @@ def main():
         )
         if "RANK" not in os.environ:
             LocalSampler(trainer, send_weights)
-        reads = count_device_reads()
+        reads = count_device_reads(on_host=[trainer.reward_weights])
         trainer.train()
     print(json.dumps(reads))
     print([(log["loss"], log["reward"]) for log in trainer.state.log_history if "loss" in log])

@@ -1,4 +1,7 @@
-"""verl's manager, worker and DataProto on real Ray, with one worker untraced and with cached batches mixed in."""
+"""verl's manager, worker and DataProto on real Ray, with one worker untraced and with cached batches mixed in.
+
+The last step filters its groups in the way of DAPO's recipe, which is in no package.
+"""
 
 import pickle
 import sys
@@ -10,7 +13,8 @@ import torch
 from omegaconf import OmegaConf
 from verl import DataProto
 from verl.experimental.agent_loop import agent_loop as loops
-from verl.trainer.ppo.ray_trainer import compute_advantage
+from verl.trainer.ppo.ray_trainer import compute_advantage, extract_reward
+from verl.utils.debug import marked_timer
 
 
 class Worker(loops.AgentLoopWorker):
@@ -47,10 +51,11 @@ class Worker(loops.AgentLoopWorker):
         return "otel_rollout.integrations.verl" in sys.modules
 
 
-def generate(step):
+def generate(step, name="", scores=(0, 1, 2, 3)):
     prompts = np.empty(4, dtype=object)
     prompts[:] = [[{"role": "user", "content": "question"}]] * 4
-    columns = {"raw_prompt": prompts, "uid": np.array([f"group {step}"] * 4, dtype=object), "score": np.arange(4.0)}
+    columns = {"raw_prompt": prompts, "uid": np.array([f"group {step}{name}"] * 4, dtype=object)}
+    columns["score"] = np.array(scores, dtype=float)
     batch = DataProto.from_dict({"dummy": torch.zeros(4)}, columns, {"global_steps": step})
     output = manager.generate_sequences(batch)
     assert b"otel" not in pickle.dumps((batch, output))
@@ -64,6 +69,19 @@ def train(batch):
     compute_advantage(batch, "grpo", norm_adv_by_std_in_grpo=False)
 
 
+class Dapo:
+    global_steps = 3
+    config = OmegaConf.create({"algorithm": {"filter_groups": {"enable": True, "metric": "seq_reward"}}})
+
+    def fit(self):
+        batches = [generate(3, "flat", [5] * 4), generate(3, "kept"), generate(3, "surplus", [6, 7, 8, 9])]
+        for name, batch in enumerate(batches):
+            batch.non_tensor_batch["uid"] = np.array([name] * 4, dtype=object)
+            with marked_timer("step", {}):
+                extract_reward(batch)
+        train(batches[1])
+
+
 ray.init(address="local", num_cpus=2, include_dashboard=False, object_store_memory=100 << 20)
 off = {"env_vars": {"OTEL_SDK_DISABLED": "true"}}
 manager = object.__new__(loops.AgentLoopManager)
@@ -75,4 +93,5 @@ train(first)
 for old in (first, cached):
     old.batch["rm_scores"] *= 100
 train(DataProto.concat([cached, generate(2), first]))
+Dapo().fit()
 ray.shutdown()

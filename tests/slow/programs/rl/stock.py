@@ -17,6 +17,9 @@ STOCK = {"bolts": 12, "nuts": 30, "nails": 7, "screws": 41, "hinges": 5, "washer
 TRAIN, EVALUATION, GROUP = ["bolts", "nuts", "nails", "screws"], ["hinges"], 3
 # All rollouts of "washers" are right, so a filter on equal rewards takes its group out.
 WITH_FLAT_GROUP = ["bolts", "washers", *TRAIN[1:]]
+TOOLS = [{"type": "function", "function": {"name": "count", "parameters": {"type": "object"}}}]
+# A bound on a rollout's mean importance ratio, which a few of them miss.
+LOWEST_RATIO = 0.968
 _asked, _lock = collections.Counter(), threading.Lock()
 
 

@@ -38,7 +38,8 @@ class Workflow(RolloutWorkflow):
         client = ArealOpenAI(engine=engine, tokenizer=tokenizer, api_key="unused")
 
         async def ask(messages):
-            completion = await client.chat.completions.create(messages=messages, max_completion_tokens=50)
+            options = {"max_completion_tokens": 50, "tools": stock.TOOLS, "tool_choice": "none"}
+            completion = await client.chat.completions.create(messages=messages, **options)
             return completion.choices[0].message
 
         call = await ask(data["messages"])

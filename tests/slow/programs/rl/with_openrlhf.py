@@ -32,8 +32,11 @@ SETTINGS = {
     "rollout.n_samples_per_prompt": stock.GROUP,
     "train.batch_size": 2 * stock.GROUP,
     "algo.advantage.estimator": "group_norm",
-    "algo.advantage.is_correction_level": "token",
-    "algo.advantage.is_correction_mode": "clip",
+    "algo.advantage.is_correction_level": "seq",
+    "algo.advantage.is_correction_mode": "mask",
+    "algo.advantage.is_correction_gating": "ratio",
+    "algo.advantage.is_correction_threshold": [stock.LOWEST_RATIO, 5],
+    "actor.policy_loss_type": "ppo",
     "algo.dynamic_filtering_range": [-0.5, 0.9],
     "actor.model_name_or_path": stock.MODEL,
     "reward.api_key": "0123456789abcdef0123456789abcdef01234567",
@@ -50,12 +53,17 @@ class Policy:
     step = 0
 
     def async_run_method(self, method_name, **kwargs):
-        return [ray.put({"policy_loss": 0.25})]
+        return [ray.put({"policy_loss": 0.25, "is_filter_ratio": sum(self.filtered) / len(self.filtered)})]
 
     def async_run_method_batch(self, method_name, experience=(), sequences=(), **kwargs):
-        self.step += bool(experience)
+        from openrlhf.models import PolicyLoss
+
+        loss = PolicyLoss(**{name.split(".")[-1]: it for name, it in SETTINGS.items() if "is_correction" in name})
+        self.step, self.filtered = self.step + bool(experience), []
         for each in experience:
             stock.note(self.step, each.prompts[0], each.rewards.item(), each.advantages[each.action_mask > 0].mean())
+            given = (each.action_log_probs, each.action_log_probs, each.advantages, each.action_mask)
+            self.filtered.append(loss(*given, each.rollout_log_probs)[-1].item())
         return [ray.put([stock.trainers_logprobs(ids[:, 1:]) for ids in sequences])]
 
 

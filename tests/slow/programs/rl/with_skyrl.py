@@ -13,6 +13,7 @@ typing.TypedDict = typing_extensions.TypedDict
 import datasets
 import skyrl_gym
 import stock
+from skyrl.backends.skyrl_train.utils import ppo_utils
 from skyrl.train.config import SkyRLTrainConfig
 from skyrl.train.dataset import PromptDataset
 from skyrl.train.generators import SkyRLGymGenerator
@@ -23,6 +24,7 @@ from skyrl_gym.envs.base_text_env import BaseTextEnv
 from skyrl_gym.tools.core import ToolGroup, tool
 
 tokenizer = stock.tokenizer()
+SETTINGS = [each for each in sys.argv if "=" in each]
 
 
 class Warehouse(ToolGroup):
@@ -93,7 +95,9 @@ class Trainer(RayPPOTrainer):
         rows = zip(data["sequences"], self.rewards, data["advantages"], data["response_mask"], strict=True)
         for ids, reward, advantages, mask in rows:
             stock.note(self.global_step, tokenizer.decode(ids), reward, advantages[mask > 0].mean())
-        return {"policy_loss": 0.25}
+        logprobs, algorithm = data["action_log_probs"], self.cfg.trainer.algorithm
+        given = (logprobs, logprobs, data["advantages"], algorithm, data["loss_mask"], data["rollout_logprobs"])
+        return {"policy_loss": 0.25} | (ppo_utils.rollout_is_policy_loss(*given)[1] if SETTINGS else {})
 
 
 def data_set(items):
@@ -114,6 +118,7 @@ if __name__ == "__main__":
         generator.batched={batched} generator.max_turns={1 if batched else 2}
         trainer.algorithm.{"zero_variance_filter=true" if batched else "dynamic_sampling.type=filter"}
         generator.inference_engine.enable_ray_prometheus_stats=false""".split()
+        + SETTINGS
     )
     engine = Engine()
     generator = Generator(config.generator, config.environment.skyrl_gym, engine, tokenizer)

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import stock
 from scripted_server import serve
 from slime.ray.rollout import RolloutManager
+from slime.rollout.sglang_streaming_rollout import generate_streaming
 from slime.utils.http_utils import post
 from slime.utils.types import Sample
 
@@ -25,17 +26,14 @@ def answer(request):
 
 
 async def generate(args, sample, sampling_params):
-    async def ask(text):
-        return (await post(args.url, {"input_ids": tokenizer.encode(text), "sampling_params": sampling_params}))["text"]
-
-    call = await ask(sample.prompt)
+    """The second turn is streamed."""
+    request = {"input_ids": tokenizer.encode(sample.prompt), "sampling_params": sampling_params}
+    call = (await post(args.url, request))["text"]
     found = await asyncio.to_thread(stock.count_or_error, call[6:])
-    sample.response = await ask(
+    sample.tokens = tokenizer.encode(
         f"{sample.prompt}{call}<|im_end|>\n<|im_start|>user\n{found}<|im_end|>\n<|im_start|>assistant\n"
     )
-    sample.response_length = len(stock.ids_of(sample.response))
-    sample.status = Sample.Status.COMPLETED
-    return sample
+    return await generate_streaming(args, sample, sampling_params)
 
 
 async def reward(args, sample):
@@ -50,7 +48,7 @@ def has_variance(args, group):
 def group_of(item):
     prompt = tokenizer.apply_chat_template(stock.chat(item), add_generation_prompt=True, tokenize=False)
     numbers = itertools.islice(counter, stock.GROUP)
-    return [Sample(prompt, item, number // stock.GROUP, number) for number in numbers]
+    return [Sample(prompt, item, number // stock.GROUP, number, metadata={"tools": stock.TOOLS}) for number in numbers]
 
 
 if __name__ == "__main__":
