@@ -27,7 +27,7 @@ FORMATS = ("sft", "preference")
 _TRACES_PER_READ = 500
 # As a share of the rewards' size. Less than this is rounding, or a tie that a length penalty broke.
 _MARGIN_OF_SIZE = 0.01
-# As a share of the range of the run's rewards, which tells of noise also where rewards lie around 0.
+# As a share of the range of most of the run's rewards, which tells of noise also where rewards lie around 0.
 _MARGIN_OF_RANGE = 0.1
 # In standard deviations. The best and the worst of eight equal replies differ by more in one group of a hundred.
 _MARGIN_OF_NOISE, _FEWEST_REPEATS = 5, 10
@@ -70,13 +70,18 @@ def _failed_rollouts(run: Database) -> set[str]:
     ((in_middle, at_top),) = run.tuples(f"""
         SELECT count(*) FILTER (score > {scale.low + third!r} AND score < {scale.high - third!r}),
                count(*) FILTER (score >= {scale.high - third!r}) FROM {scored}""")
-    if at_top > 2 * in_middle:  # the scores lie in two heaps
+    if at_top > 2 * in_middle + 1:  # the scores lie in two heaps, and a lone outlier is none
         bar = scale.threshold
     elif part is not None:  # it gives partial credit
         bar = scale.low
     else:  # as with a reward model, no score means failure
         return set()
     return {trace_id for (trace_id,) in run.tuples(f"SELECT trace_id FROM {scored} WHERE score <= {bar!r}")}
+
+
+def _usual_range(run: Database) -> float:
+    ((ends,),) = run.tuples(f"SELECT quantile_disc(score, [0.05, 0.95]) FROM {_scored('reward')}")
+    return float(ends[1] - ends[0]) if ends else 0
 
 
 def _noise(run: Database) -> float:
@@ -184,10 +189,8 @@ class Dataset:
     def _pairs(self, margin: float | None) -> Iterator[tuple[Example, dict[str, str]]]:
         sizes = [abs(row["reward"]) for row in self._rows if row["reward"] and math.isfinite(row["reward"])]
         usual_size = statistics.median(sizes or [0])
-        scale = scale_in(self._run, _scored("reward"))
-        least = _MARGIN_OF_RANGE * (scale.high - scale.low) if scale else 0
         failed = set() if margin == 0 else _failed_rollouts(self._run)
-        chance = _MARGIN_OF_NOISE * _noise(self._run)
+        chance = max(_MARGIN_OF_RANGE * _usual_range(self._run), _MARGIN_OF_NOISE * _noise(self._run))
         for _, group in itertools.groupby(self._usable(), lambda each: each[0]["grp"]):
             problems = self._by_problem(group)
             if problems[1:] and not any(sides[1:] for sides in problems):
@@ -200,7 +203,7 @@ class Dataset:
                 rounding, length = _ROUNDING * (10 * size + 1), best.prompt_length
                 chosen, rejected = best.example["messages"], worst.example["messages"]
                 # A right answer beats a wrong one however noisy the rest of the reward is.
-                needed = max(_MARGIN_OF_SIZE * size, least, 0 if worst.trace_id in failed else chance)
+                needed = max(_MARGIN_OF_SIZE * size, 0 if worst.trace_id in failed else chance)
                 if max(side.reward for side in sides) - worst.reward <= rounding:
                     self.left_out["group", "had no two usable rollouts with different rewards"] += 1
                 elif best.trace_id in failed:

@@ -22,9 +22,10 @@ A line of `sft` has `messages`, which is one of the policy's threads up to its l
 calls. It also has `run_id` and `trace_id`. A judge's threads are never included.
 
 A line of `preference` has `prompt`, `chosen` and `rejected`, with `run_id`, `chosen_trace_id` and `rejected_trace_id`.
-The two sides have the same prompt, tools and `ground_truth` field. Their rewards differ by at least a tenth of the
-range of the run's rewards, and by a hundredth of their own size or of the median reward's. Unless only the
-chosen side solved the problem, they also differ by five standard deviations of the noise that equal replies show.
+The two sides have the same prompt, tools and `ground_truth` field. Their rewards differ by at least a hundredth of
+their size, or of the size of the run's median reward if that is more. Unless only the chosen side solved the problem,
+they also differ by a tenth of the range from the run's 5th to its 95th percentile, and by five standard deviations of
+the noise that equal replies show.
 
 The chosen side must have solved its problem, unless you give `--margin 0`. A part with a name such as `correct` decides
 that, or else the reward. If its scores lie in two heaps, the upper one is solved. Otherwise anything above the part's

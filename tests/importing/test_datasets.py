@@ -63,6 +63,7 @@ def test_two_right_answers_are_no_pair_if_noise_explains_their_gap(work, cli, sa
 def test_a_reward_models_scores_make_pairs_at_any_level(work, cli, save):
     rng = random.Random(0)
     scores = [(prompt, level + gap) for prompt in range(60) for level in [rng.gauss(-1, 1)] for gap in (0, 1.5)]
+    scores.append(("an outlier", 1234))
     cli("import", save("rows.jsonl", [{"prompt": str(at), "reply": str(it), "reward": it} for at, it in scores]))
     assert "60 pairs" in cli("dataset", "-o", "out", "--format", "preference")
 
