@@ -34,8 +34,11 @@ READ_PINS := cat
 FRAMEWORKS := $(patsubst %,$(FRAMEWORK_ENVS)-%/stamp,frameworks swift unsloth verifiers)
 VIEWER_TYPES := $(BIN)/python scripts/viewer_schema.py | npm --prefix frontend run --silent types
 SLOW_PYTEST := $(OFFLINE) env $(PATIENT_RAY) $(BIN)/pytest -n 2 --dist loadgroup
+ON_OLDEST_PYTHON := scripts/test_versions.sh 3.10 lowest-direct
+NEED_NO_BACKEND := $(addprefix tests/,record payload hooks messages journal index analysis)
+DELIVERY := tests/exporters/test_otlp.py::test_headers_and_compression_are_sent_and_never_stored_or_printed
 
-.PHONY: demo test test-all peers test-slow test-old test-docker test-newest frameworks test-versions docs dist lint lint-workflows frontend bench soak error-rates clean
+.PHONY: demo test test-all peers test-slow test-old test-docker test-newest frameworks test-versions test-oldest-python docs dist lint lint-workflows frontend bench soak error-rates clean
 
 demo: .venv/demo.stamp
 	$(BIN)/otel-rollout demo
@@ -43,8 +46,7 @@ demo: .venv/demo.stamp
 test: .venv/dev.stamp
 	$(OFFLINE) $(BIN)/pytest -n 3 --dist worksteal -m "not slow"
 
-test-all: test test-slow test-old
-	scripts/test_versions.sh all
+test-all: test test-slow test-old test-versions
 
 frameworks: $(FRAMEWORKS)
 
@@ -70,9 +72,14 @@ test-newest: .venv/dev.stamp .peers/stamp
 	FRAMEWORK_ENVS=.venv-newest $(SLOW_PYTEST) -m "not old_version" tests/integrations \
 		$(patsubst %,tests/slow/test_%.py,frameworks rl_frameworks verl ray harm)
 
-# The tests that depend on versions, on conda-forge's oldest and newest Python, the oldest with the oldest dependencies.
+# The tests that need no backend, on conda-forge's oldest and newest Python, the oldest with the oldest dependencies.
 test-versions: .venv/dev.stamp
-	scripts/test_versions.sh
+	$(ON_OLDEST_PYTHON) $(NEED_NO_BACKEND) $(DELIVERY)
+	scripts/test_versions.sh 3.15 highest $(NEED_NO_BACKEND) $(DELIVERY)
+
+# A short check that the package installs, traces, delivers and answers there.
+test-oldest-python: .venv/dev.stamp
+	$(ON_OLDEST_PYTHON) tests/record/test_ops.py tests/analysis/test_analysis.py $(DELIVERY)
 
 # Writes docs/reference from the code, and builds the manual into site/. A broken link or anchor fails it.
 docs: .venv/dev.stamp
