@@ -6,6 +6,7 @@ import random
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from otel_rollout._base import keys
 from otel_rollout._index.raw_segments import Folder
@@ -15,19 +16,27 @@ from otel_rollout._journal.image_files import ImageReader
 from otel_rollout._journal.layout import Segment
 from otel_rollout._journal.reader import find_traces
 from otel_rollout._journal.span_record import SpanRecord
-from otel_rollout._ship.backend import Backend
 from otel_rollout._ship.destinations import Destination
 from otel_rollout._ship.errors import Unavailable
-from otel_rollout._ship.exporters import build_exporter
 from otel_rollout._ship.progress import Cursor, Progress
 from otel_rollout._ship.retry import Outcome, deliver
 from otel_rollout._ship.sampling import FailedRollouts, is_picked
 from otel_rollout._ship.urgent_rollouts import UrgentRollouts
 
+if TYPE_CHECKING:
+    from otel_rollout._ship.backend import Backend
+
 # Most server errors pass, so a batch is tried whole this often before it is split.
 _ERRORS_BEFORE_SPLIT = 3
 # A backend that keeps a sender busy for this long is behind. Urgent rollouts then get a turn, and the backlog another.
 IN_ORDER_S = 2.0
+
+
+def _build_exporter(destination: Destination, project: str) -> "Backend":
+    # A shipper with no backend, or a command that sends nothing, need not wait for the SDK's import.
+    from otel_rollout._ship.exporters import build_exporter
+
+    return build_exporter(destination, project)
 
 
 class Sender:
@@ -37,7 +46,7 @@ class Sender:
         tell: Callable[[str], None],
         advance: Callable[[int], None] = lambda count: None,
         checks_all: bool = True,
-        build: Callable[[Destination, str], Backend] = build_exporter,
+        build: Callable[[Destination, str], "Backend"] = _build_exporter,
         folder: Folder | None = None,
     ) -> None:
         self.progress = progress
@@ -247,7 +256,7 @@ class Sender:
         self._advance(len(tried) - len(outcome.postponed))
         return outcome
 
-    def _backend_for(self, segment: Segment, span: SpanRecord) -> Backend:
+    def _backend_for(self, segment: Segment, span: SpanRecord) -> "Backend":
         if segment.launch_id not in self._projects:
             default = span.resource.get(keys.SERVICE_NAME, keys.LIBRARY)
             self._projects[segment.launch_id] = self._host.run.name_project(segment.launch_id, default)

@@ -18,7 +18,10 @@ _RETRY_S = 5
 # It leaves the job's session by itself, because conda's Python has no posix_spawn(setsid=True). Then it closes whatever
 # the parent left open, and takes the working directory off sys.path: a user's `mlflow.py` there is not ours to import.
 _PROGRAM = (
-    "import os, sys; os.setsid(); lock = int(sys.argv[3]); os.closerange(3, lock); os.closerange(lock + 1, 1 << 20); "
+    "import os, sys; os.setsid(); lock = int(sys.argv[3]); os.closerange(3, lock); "
+    # Conda's Python tries each number in turn, which takes half a second for a million.
+    "fds = os.listdir('/dev/fd') if os.path.isdir('/dev/fd') else [1 << 20]; "
+    "os.closerange(lock + 1, max(map(int, fds)) + 1); "
     "sys.path[:] = filter(None, sys.path); from otel_rollout._ship.main import main; main()"
 )
 
