@@ -10,9 +10,8 @@ RUN = (sys.executable, "-m", "otel_rollout", "run")
 
 def test_run_traces_all_children_as_one_run_and_passes_on_the_status(work, receiver):
     script = work.script("with rollout_trace_attr(1): pass\nos._exit(3)")
-    work.call(
-        *RUN, "--exporter", "otlp", "--", "sh", "-c", f"{sys.executable} {script}; {sys.executable} {script}", status=3
-    )
+    twice = f"{sys.executable} {script}; {sys.executable} {script}"
+    work.call(*RUN, "--exporter", "otlp", "--run", "named", "--", "sh", "-c", twice, status=3)
     assert (len(receiver.spans), len(work.json("runs"))) == (2, 1)
 
 
