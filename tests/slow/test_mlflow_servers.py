@@ -1,9 +1,7 @@
 """Real MLflow servers of several versions, and MLflow's own page."""
 
 import json
-import os
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from unittest import mock
 
 import mlflow
@@ -235,16 +233,3 @@ def test_traces_land_beside_an_open_run_and_export_finds_them_there(work, mlflow
 def test_trls_traces_land_beside_its_run(work):
     work.call(FRAMEWORKS / "python", PROGRAMS / "trl_grpo.py", REPORT_TO="mlflow", OTEL_TRACES_EXPORTER="mlflow")
     assert len(traces_of_the_one_run(f"sqlite:///{work.path}/mlflow.db", "Default")) == 16
-
-
-def test_verls_traces_land_in_its_loggers_file(work):
-    built_in = Path("/tmp/mlruns.db")
-    was_there, project = built_in.exists(), f"beside-{os.urandom(4).hex()}"
-    arguments = ["--trainer", "v0", "--in-actor", "trainer.logger=[mlflow]", f"trainer.project_name={project}"]
-    try:
-        work.call(FRAMEWORKS / "python", PROGRAMS / "verl_training.py", *arguments, OTEL_TRACES_EXPORTER="mlflow")
-        assert len(traces_of_the_one_run(f"sqlite:///{built_in}", project)) == 48
-        assert not (work.path / "mlflow.db").exists()
-    finally:
-        for file in () if was_there else (built_in, built_in.with_name("mlruns.db.lock")):
-            file.unlink(missing_ok=True)

@@ -1,5 +1,7 @@
 import collections
+import os
 import statistics
+from pathlib import Path
 
 import mlflow
 import pytest
@@ -7,6 +9,7 @@ import pytest
 from otel_rollout._base.fates import EQUAL_REWARDS, SURPLUS
 from tests.slow.browsers import tour_in_each_browser
 from tests.slow.conftest import FRAMEWORKS, PROGRAMS
+from tests.slow.test_mlflow_servers import traces_of_the_one_run
 from tests.support.workspace import notices
 
 
@@ -112,9 +115,26 @@ def test_an_unchanged_run_is_whole_in_both_backends_when_it_returns(
     assert slowest["transcript"][2]["role"] == "tool"
 
 
-@pytest.mark.parametrize("arguments", ["--trainer v0 --in-actor", "--trainer v1"])
-def test_a_custom_loop_with_no_index_split_groups_and_late_rewards(work, arguments):
-    train(work, "--unusual", *arguments.split(), OTEL_ROLLOUT_DIR=work.traces)
+def test_a_custom_loop_with_no_index_split_groups_and_late_rewards(work):
+    train(work, "--unusual", "--trainer", "v1", OTEL_ROLLOUT_DIR=work.traces)
+    assert_the_custom_loop_is_whole(work)
+
+
+def test_the_same_loop_in_an_actor_of_the_older_trainer_lands_in_its_loggers_file(work):
+    built_in = Path("/tmp/mlruns.db")
+    was_there, project = built_in.exists(), f"beside-{os.urandom(4).hex()}"
+    logger = ["trainer.logger=[mlflow]", f"trainer.project_name={project}"]
+    try:
+        train(work, "--unusual", "--trainer", "v0", "--in-actor", *logger, OTEL_TRACES_EXPORTER="mlflow")
+        assert len(traces_of_the_one_run(f"sqlite:///{built_in}", project)) == 36
+        assert not (work.path / "mlflow.db").exists()
+    finally:
+        for file in () if was_there else (built_in, built_in.with_name("mlruns.db.lock")):
+            file.unlink(missing_ok=True)
+    assert_the_custom_loop_is_whole(work)
+
+
+def assert_the_custom_loop_is_whole(work):
     assert (
         work.sql("SELECT list_sort(list(rollout_n)) FROM rollouts GROUP BY step, sample_index") == [([0, 1, 2, 3],)] * 9
     )
