@@ -1,3 +1,4 @@
+# It makes .venv, and the other environments get the same Python from there.
 PYTHON ?= python3
 BIN := .venv/bin
 # Ray, MLflow, Weave and wandb call home by default, so the tests get a network with nothing but loopback.
@@ -16,7 +17,7 @@ endif
 export UV_SYSTEM_CERTS ?= true
 export UV_HTTP_TIMEOUT ?= 300
 # These install into the environment, or the plain folder, that holds the rule's stamp.
-NEW_ENV = $(PYTHON) -m venv --without-pip $(@D)
+NEW_ENV = $(BIN)/python -m venv --without-pip $(@D)
 INSTALL = $(UV) pip install --quiet --python $(@D)/bin/python
 INSTALL_IN_FOLDER = $(UV) pip install --quiet --python $(BIN)/python --target $(@D)
 THIS_PROJECT := --reinstall-package otel-rollout --editable
@@ -33,7 +34,7 @@ export FRAMEWORK_ENVS := .venv
 READ_PINS := cat
 FRAMEWORKS := $(patsubst %,$(FRAMEWORK_ENVS)-%/stamp,frameworks swift unsloth verifiers)
 VIEWER_TYPES := $(BIN)/python scripts/viewer_schema.py | npm --prefix frontend run --silent types
-SLOW_PYTEST := $(OFFLINE) env $(PATIENT_RAY) $(BIN)/pytest -n 2 --dist loadgroup
+SLOW_PYTEST := $(OFFLINE) env $(PATIENT_RAY) $(BIN)/pytest -n 3 --dist loadgroup
 ON_OLDEST_PYTHON := scripts/test_versions.sh 3.10 lowest-direct
 NEED_NO_BACKEND := $(addprefix tests/,record payload hooks messages journal index analysis)
 DELIVERY := tests/exporters/test_otlp.py::test_headers_and_compression_are_sent_and_never_stored_or_printed
@@ -44,7 +45,7 @@ demo: .venv/demo.stamp
 	$(BIN)/otel-rollout demo
 
 test: .venv/dev.stamp
-	$(OFFLINE) $(BIN)/pytest -n 3 --dist worksteal -m "not slow"
+	$(OFFLINE) $(BIN)/pytest -n 3 --dist worksteal -m "not slow" --ignore tests/slow
 
 test-all: test test-slow test-old test-versions
 
@@ -142,11 +143,13 @@ frontend/node_modules/stamp: frontend/package-lock.json
 	touch $@
 
 # pip fetches torch, because a CPU build, which is gigabytes smaller, is usually named in pip's settings.
+# MLflow brings scikit-learn, which no test uses and which transformers would import in every process.
 $(FRAMEWORK_ENVS)-frameworks/stamp: pyproject.toml tests/slow/frameworks.txt tests/slow/frameworks-bare.txt | $(UV)
-	$(PYTHON) -m venv $(@D)
+	$(BIN)/python -m venv $(@D)
 	rm -rf $(@D)/wheels
 	$(@D)/bin/pip download --quiet --no-deps --dest $(@D)/wheels torch==2.13.0
 	$(READ_PINS) tests/slow/frameworks.txt | $(INSTALL) $(@D)/wheels/torch-*.whl --requirement - $(THIS_PROJECT) ".[mlflow]"
+	$(UV) pip uninstall --quiet --python $(@D)/bin/python scikit-learn skops
 	$(READ_PINS) tests/slow/frameworks-bare.txt | $(@D)/bin/pip $(ALONE) --requirement /dev/stdin
 	for file in $(MODEL_FILES); do $(@D)/bin/hf download --quiet $(MODEL) $$file || exit 1; done
 	touch $@

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -33,6 +34,12 @@ def forget_settings():
 
 
 forget_settings()
+os.environ["OMP_NUM_THREADS"] = "1"  # the tests fill the cores, so more threads of numpy or torch would only spin
+gc.set_threshold(20_000, 20, 20)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection would go through all the libraries that the tests import
 
 
 @pytest.fixture(autouse=True)
@@ -59,6 +66,7 @@ def work(tmp_path, request):
     workspace = Workspace(tmp_path)
     if request.node.get_closest_marker("slow"):
         workspace.timeout_s = 600
+        workspace.env["OTEL_ROLLOUT_EXIT_TIMEOUT"] = "5m"  # MLflow is slow beside other trainings
     yield workspace
     workspace.close()
 

@@ -62,7 +62,8 @@ def test_a_renamed_private_name_costs_nothing(work, name):
     ):
         copy = shutil.copytree(package, work.path / "changed/opentelemetry" / package.name)
         for file in copy.rglob("*.py"):
-            file.write_text(re.sub(rf"\b{name}\b", f"{name}_renamed", file.read_text()))
+            if name in (text := file.read_text()):  # the others keep their bytecode
+                file.write_text(re.sub(rf"\b{name}\b", f"{name}_renamed", text))
     work.add_to_path(work.path / "changed")
     source = """
         from opentelemetry import trace

@@ -43,6 +43,17 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: places.get(item.path, -1))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def thrifty_peers():
+    """The peers spend most of their time on starting, and they share the cores with other tests."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(Path(__file__).with_name("startup")), prepend=os.pathsep)
+        # Ray would start a worker for each CPU that a program claims, whether or not it gets any work.
+        patch.setenv("RAY_enable_worker_prestart", "0")
+        patch.setenv("RAY_prestart_worker_first_driver", "0")
+        yield
+
+
 @contextlib.contextmanager
 def serving(command, port, **options):
     log = tempfile.TemporaryFile("a+", errors="replace")  # noqa: SIM115  (closed below)

@@ -1,7 +1,6 @@
 """A real model behind `transformers serve`: as the example's policy, read back from the backends, and as a reader."""
 
 import json
-import os
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -23,8 +22,7 @@ PROJECT = "openai-example"
 def model_server():
     port = free_port()
     command = [FRAMEWORKS / "transformers", "serve", MODEL, "--host", "127.0.0.1", "--port", port]
-    env = os.environ | {"OMP_NUM_THREADS": "1"}
-    with serving([*command, "--device", "cpu", "--dtype", "float32"], port, env=env) as url:
+    with serving([*command, "--device", "cpu", "--dtype", "float32"], port) as url:
         yield url
 
 

@@ -21,7 +21,8 @@ from otel_rollout.analysis import open_run
 from otel_rollout.cli import main
 
 ROOT = Path(__file__).parents[2]
-PRELUDE = "import asyncio, os, signal, sys, time\nfrom otel_rollout import *\n"
+# Without the freeze, a sixth of a short program's time goes on taking the imported modules apart at its exit.
+PRELUDE = "import asyncio, gc, os, signal, sys, time\nfrom otel_rollout import *; gc.freeze()\n"
 # These only read a run and print, so they need no process of their own, which would cost more than their work.
 READERS = ("runs", "summary", "findings", "status", "show", "group", "grep", "compare", "sql", "prompts")
 # Before 8.2, click's runner mixes stderr into stdout.
