@@ -41,7 +41,8 @@ def seal(path: Path, payload_ranges: list[tuple[int, int]]) -> None:
 
 def is_sound(path: Path, payload_ranges: list[tuple[int, int]] | None = None, is_sealed: bool = False) -> bool:
     """With `payload_ranges`, those bytes are not checked. A file with no checksum passes, unless it `is_sealed`."""
-    data = bytearray(path.read_bytes())
+    with open(path, "rb") as file:  # into place, since a copy would take as long as the check
+        file.readinto(data := bytearray(os.fstat(file.fileno()).st_size))
     if (at := _place_in(data)) is None:
         return not is_sealed
     stored, data[at : at + 16] = bytes(data[at : at + 16]), _BLANK
