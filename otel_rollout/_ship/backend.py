@@ -30,6 +30,8 @@ class Backend(SpanExporter):
     link_template: str | None = None
     # The run's project, from the shipper. The backend's own variables beat it.
     project: str | None = None
+    # Whether a trace costs it much less in one request than in several. A backlog then goes trace by trace.
+    prefers_whole_traces = False
 
     @abstractmethod
     def send(self, spans: Sequence[SpanRecord]) -> Rejected:

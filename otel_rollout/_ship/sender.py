@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from otel_rollout._base import keys
 from otel_rollout._index.raw_segments import Folder
-from otel_rollout._journal.batches import CompactedBatches, RawBatches, first_batch
+from otel_rollout._journal.batches import BATCH_SPANS, CompactedBatches, RawBatches, first_batch
 from otel_rollout._journal.damage import DamagedSegment
 from otel_rollout._journal.image_files import ImageReader
 from otel_rollout._journal.layout import Segment
@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 _ERRORS_BEFORE_SPLIT = 3
 # A backend that keeps a sender busy for this long is behind. Urgent rollouts then get a turn, and the backlog another.
 IN_ORDER_S = 2.0
+_WHOLE_TRACES_AT_ONCE = 40
 
 
 def _build_exporter(destination: Destination, project: str) -> "Backend":
@@ -116,8 +117,9 @@ class Sender:
             batches.refresh()
             position = seen = self._seen_next.get(segment.name, 0)
             while position < batches.span_count:
-                if time.monotonic() - self._in_order_since > IN_ORDER_S:
-                    self._send_urgent()
+                self._give_urgent_a_turn()
+                if batches.span_count - position > BATCH_SPANS:
+                    self._send_next_traces(segment, batches)
                 position, is_moving = self._send_next(segment, batches)
                 if not is_moving:
                     break
@@ -129,7 +131,25 @@ class Sender:
             batches.forget_before(position)
         return position >= batches.span_count
 
-    def _send_urgent(self) -> None:
+    def _send_next_traces(self, segment: Segment, batches: RawBatches | CompactedBatches) -> None:
+        """Rollouts that run at once end their spans in turns, so in that order each trace would come in many pieces."""
+        if any(not backend.prefers_whole_traces for backend in self._backends.values()):
+            return
+        cursor = self.progress.cursor(segment.name)
+        sent = set(cursor.sent_out_of_order)
+        spans = [span for span in batches.batch(cursor.next).spans if span.position not in sent]
+        spans = [span for span in spans if span.exported and is_picked(span, cursor.ratio)]
+        if not (spans and self._backend_for(segment, spans[0]).prefers_whole_traces):
+            return
+        trace_ids = list(dict.fromkeys(span.trace_id for span in spans))
+        for first in range(0, len(trace_ids), _WHOLE_TRACES_AT_ONCE):
+            some = set(trace_ids[first : first + _WHOLE_TRACES_AT_ONCE])
+            self._send_out_of_turn(some, lambda each: each.name == segment.name)
+            self._give_urgent_a_turn()
+
+    def _give_urgent_a_turn(self) -> None:
+        if time.monotonic() - self._in_order_since <= IN_ORDER_S:
+            return
         failed, newest = self._urgent.find([each for each in self._segments() if each.name not in self._finished])
         self._send_out_of_turn(failed, lambda segment: segment.name not in self._finished)
         self._send_out_of_turn(newest, lambda segment: segment.name not in self._finished, only_picked=True)
@@ -144,13 +164,14 @@ class Sender:
             position = cursor.next
             if position >= batches.span_count or (batch := batches.batch(position)).next == position:
                 return position, False
+            counted = sum(position <= each < batch.next for each in cursor.sent_out_of_order)
             outcome = self._send(segment, self._chosen(batch.spans, cursor), cursor)
             cursor.next, cursor.unreadable = batch.next, 0
             cursor.damaged += batch.damaged
             self.progress.save(segment.name, cursor)
         if batch.damaged:
             self._tell(f"{segment.path} has damaged records, whose spans cannot be sent")
-        self._advance(batch.next - position - len(outcome.postponed))
+        self._advance(batch.next - position - counted - len(outcome.postponed))
         _raise_if_down(outcome)
         return batch.next, True
 
@@ -194,7 +215,8 @@ class Sender:
         for segment, spans in find_traces(
             self._host, trace_ids, lambda each: self.progress.covers(each.name) and within(each)
         ):
-            spans.sort(key=lambda span: span.position)
+            ends = {span.trace_id: span.position for span in sorted(spans, key=lambda span: span.position)}
+            spans.sort(key=lambda span: (ends[span.trace_id], span.position))
             while spans:
                 with self.progress.lock():
                     cursor = self.progress.cursor(segment.name)

@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from otel_rollout._ship import sender
+from otel_rollout._ship.backend import Backend
 from otel_rollout._ship.destinations import Destination
 from otel_rollout._ship.progress import Progress
 from otel_rollout._ship.sender_thread import LagDetector
@@ -156,3 +157,24 @@ def test_failed_rollouts_and_the_newest_step_do_not_wait_behind_a_backlog(work, 
     assert order[:302] == [(3, 7), *((5, sample) for sample in range(300)), (1, 0)]
     assert len(receiver.spans) == len({span.span_id for span in receiver.spans}) == 3000
     assert backlogs[:4] == [3000, 2998, 2498, 2398]
+
+
+@pytest.mark.parametrize("compacted", [False, True])
+def test_a_backlog_goes_trace_by_trace_to_a_backend_that_prefers_it(work, receiver, monkeypatch, compacted):
+    source = """
+        async def one(sample):
+            with rollout_trace_attr(sample):
+                for _ in range(9): await rollout_trace_op(asyncio.sleep)(0)
+        async def all_at_once(): await asyncio.gather(*map(one, range(100)))
+        asyncio.run(all_at_once())
+    """
+    work.record(("" if compacted else "\n        os.posix_spawn = None") + source, OTEL_TRACES_EXPORTER="none")
+    if compacted:
+        work.settle()
+    monkeypatch.setattr(Backend, "prefers_whole_traces", True)
+    progress = Progress(work.host, Destination("otlp", {"OTEL_EXPORTER_OTLP_ENDPOINT": receiver.url}))
+    requests, counted = [], []
+    receiver.answer = lambda spans: requests.append(collections.Counter(span.trace_id for span in spans))
+    assert sender.Sender(progress, print, counted.append).drain()
+    assert [size for request in requests for size in request.values()] == [10] * 100
+    assert (len({span.span_id for span in receiver.spans}), sum(counted)) == (1000, 1000)

@@ -39,6 +39,8 @@ class MlflowSpanExporter(Backend):
     sqlite:///mlflow.db. `experiment_name` defaults to MLFLOW_EXPERIMENT_NAME or _ID, else the project's name.
     """
 
+    prefers_whole_traces = True
+
     def __init__(self, tracking_uri: str | None = None, experiment_name: str | None = None) -> None:
         self._uri = (tracking_uri or variable("MLFLOW_TRACKING_URI") or "sqlite:///mlflow.db").rstrip("/")
         self._experiment_name = experiment_name or variable("MLFLOW_EXPERIMENT_NAME")
