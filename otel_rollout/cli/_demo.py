@@ -4,17 +4,20 @@ import importlib.util
 import shlex
 import shutil
 import sys
+import time
 from pathlib import Path
 
 import click
 
 from otel_rollout._base.backends import MLFLOW_URI
-from otel_rollout._base.settings import read_settings
+from otel_rollout._base.settings import Settings, read_settings
 from otel_rollout._demo_grpo import TOKENIZER, train
-from otel_rollout._journal.layout import RunError, find_run
+from otel_rollout._journal.layout import RunDir, RunError, find_run
 from otel_rollout._messages import message_text
 from otel_rollout._record import lifecycle
 from otel_rollout._record.configure import configure
+from otel_rollout._ship import notices
+from otel_rollout._ship.watcher_process import await_last_check
 from otel_rollout.analysis._queries.summary import summarise
 from otel_rollout.cli._findings import print_findings
 from otel_rollout.cli._output import as_text, line
@@ -22,6 +25,20 @@ from otel_rollout.cli._reading import opened
 from otel_rollout.cli._report import write_report
 from otel_rollout.cli._run import exporter_names
 from otel_rollout.cli._summary import print_summary
+
+# The step by whose end the policy has taken up the judge's flaw.
+_HACKED_BY = 9
+_LONGEST_WAIT_S = 30
+
+
+def _let_the_watcher_catch_up(run: RunDir, settings: Settings) -> None:
+    """A real step takes far longer than a check. These take less, and would all be over before the alert came."""
+    host, deadline = run.host(), time.monotonic() + _LONGEST_WAIT_S
+    for shipper in filter(None, (launch.shipper() for launch in host.launches())):
+        await_last_check(shipper, settings, deadline)
+        while shipper.check_request.exists() and time.monotonic() < deadline:
+            time.sleep(0.05)
+    notices.relay(host)
 
 
 def _program(name: str) -> str:
@@ -55,6 +72,8 @@ def demo(exporters: tuple[str, ...], directory: Path | None, steps: int) -> None
     launch, destinations = session.plan.claim(), session.plan.destinations()
     for step, reward in enumerate(train(steps), 1):
         line(f"step {step}: mean reward {reward:.2f}", "dim")
+        if step == _HACKED_BY < steps:
+            _let_the_watcher_catch_up(find_run(Path(launch.directory), launch.run_id), settings)
     lifecycle.shutdown()
 
     with opened(find_run(Path(launch.directory), launch.run_id)) as run:

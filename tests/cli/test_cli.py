@@ -53,9 +53,11 @@ def test_doctor_gives_each_failure_its_fix_and_prints_no_secret(work, receiver):
 
 
 def test_the_demo_learns_its_judges_flaw_and_names_it(work):
-    done = work.cli("demo", "--exporter", "none", OTEL_ROLLOUT_ALERTS="warning")
-    shown = done.stdout
-    assert done.stderr.count("alert (critical): onset: ") == 1
+    done = work.call(
+        "bash", "-c", f"{sys.executable} -m otel_rollout demo --exporter none 2>&1", OTEL_ROLLOUT_ALERTS="warning"
+    )
+    shown, alert = done.stdout, "alert (critical): onset: "
+    assert (shown.count(alert), shown.index(alert) < shown.index("step 10: mean reward")) == (1, True)
     assert all(words in shown for words in ("The lowest reward", "report.html"))
     assert shown.rstrip().endswith("otel-rollout view")
     rewards = [mean for (mean,) in work.sql("SELECT reward_mean FROM steps")]
