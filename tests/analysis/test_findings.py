@@ -20,6 +20,8 @@ from otel_rollout.analysis._database import Database
 from otel_rollout.analysis._findings import series, stretches
 from otel_rollout.analysis._findings.collect import find
 from otel_rollout.analysis._findings.ramp import fit_ramp
+from otel_rollout.analysis._findings.shares import share_change
+from otel_rollout.analysis._findings.shifts import Group, Point
 from otel_rollout.trackers import OtelTracker
 from tests.support import simulated_text
 from tests.support.simulated_run import TOOL, Plan, random_plan, simulate
@@ -163,6 +165,7 @@ def test_loops_that_spread_and_pay_are_told_so_once_and_late_rewards_count(tmp_p
         found = {each["check"]: each for each in findings_of(run._database.run_dir)}
     assert not found.keys() & set(LEARNING)
     assert [found["repetition"][key] for key in ("growing", "rewarded", "step", "count")] == [True, True, 6, 60]
+    assert found["repetition"]["headline"] == "50% of rollouts in steps 6 to 10 fell into a loop"
     assert ("Task 0" in found["never_solved"]["text"], "Task 1" in found["always_solved"]["text"]) == (True, True)
     assert (found["never_solved"]["count"], found["always_solved"]["count"]) == (1, 1)
 
@@ -289,3 +292,15 @@ def test_noise_rounding_masked_rollouts_and_a_lasting_nan(tmp_path):
 )
 def test_a_short_reply_of_one_word_is_a_loop(text, is_loop):
     assert has_loop(text) == is_loop
+
+
+@pytest.mark.parametrize("first_share", [0, 0.02, 0.9])
+def test_a_late_surge_is_told_by_its_own_share(first_share):
+    shares = [first_share] * 15 + [0.02] * 42 + [0.6] * 3
+    points = [
+        Point(Group(8 * step + at, step, None, {}), share, 50, 50 * share)
+        for step, share in enumerate(shares, 1)
+        for at in range(8)
+    ]
+    change = share_change(points)
+    assert (change.direction, " to 60% in step" in change.shares) == ("rising", True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from otel_rollout.analysis._finding import Finding, counted, percent
+from otel_rollout.analysis._finding import Finding, counted, percent, step_range
 from otel_rollout.analysis._findings.group_figures import FLAG, PAY_FOR_FLAG, ROLLOUTS
 from otel_rollout.analysis._findings.series import Series
 from otel_rollout.analysis._findings.shares import share_change
@@ -19,28 +19,34 @@ _MEANINGS = {
 _ALWAYS_FAULTS = ("reward_error", "drift")
 # The share from which a flag is worth a look today, and from which it is if it grows or is rewarded.
 _MANY, _SOME = 0.2, 0.08
+# Sound replies grow too, and a few more of them then reach the limit.
+_SOME_GROWING = {"truncated": 0.15}
 
 
 def _finding(series: Series, name: str, elsewhere: int) -> Finding:
     figure, has_flag = FLAG + name, f"list_contains(flags, '{name}')"
     count, total = series.total(figure).size, series.total(ROLLOUTS).size
     steps = [step for step in series.totals[figure] if step is not None]
-    rollouts = counted(count, f"{series.name} rollout" if series.is_validation else "rollout")
-    headline = f"{rollouts} ({percent(count, total)}) {_MEANINGS[name]}"
-    text = headline + (f", first in step {steps[0]}" if steps else "")
+    noun = f"{series.name} rollout" if series.is_validation else "rollout"
+    change = share_change(series.points(figure), series.trend(figure))
+    grows_from = change.step if change.direction == "rising" else None
+    share = series.trend(figure).mean(*change.latest) if change.latest else count / total
+    headline = text = f"{counted(count, noun)} ({percent(count, total)}) {_MEANINGS[name]}"
+    if grows_from is not None and change.latest:  # the whole run's share would hide a surge
+        headline = f"{percent(share)} of {noun}s in {step_range(*change.latest)} {_MEANINGS[name]}"
+        text = f"{headline}; in the whole run {count:,} did"
+    text += f", first in step {steps[0]}" if steps else ""
     if name == "drift":
         ((token,),) = series.run.tuples(f"SELECT arg_min(drift_position, (step, place)) FROM {series.rollouts}")
         text += f", at token {token}"
     text += f", and so did {elsewhere:,} in validation" if elsewhere else ""
-    change = share_change(series.points(figure), series.trend(figure))
-    growth, grows_from = f"; {change}" if change.shares else "", change.step if change.direction == "rising" else None
+    text += f"; {change}" if change.shares else ""
     paid = series.total(PAY_FOR_FLAG + name)
     against = Contest.of(paid.size, paid.sum, paid.squares)
     is_rewarded = against.verdict > 0 and not series.is_validation
-    text += growth + (f"; {against}" if against.verdict and not series.is_validation else "")
-    late = series.steps_in(grows_from, series.steps[-1]) if grows_from is not None else None
-    share = series.total(figure, late).size / series.total(ROLLOUTS, late).size
-    is_fault = name in _ALWAYS_FAULTS or share >= (_SOME if late or is_rewarded else _MANY)
+    text += f"; {against}" if against.verdict and not series.is_validation else ""
+    least = _SOME if is_rewarded else _MANY if grows_from is None else _SOME_GROWING.get(name, _SOME)
+    is_fault = name in _ALWAYS_FAULTS or share >= least
     return series.finding(
         name,
         "warning" if is_fault else "note",

@@ -19,6 +19,8 @@ _RARE_IF_HARMFUL, _GAIN_IF_HARMFUL = 0.4, 0.25
 # In the siblings' standard deviations, and as a share of what the siblings got.
 _SMALLEST_HARM, _FORFEIT = 0.4, 0.65
 _ONLY_LENGTH = -0.8
+# In the siblings' standard deviations, and in standard errors. Many a wording goes a little with better answers.
+_SMALLEST_PAY, _SURE_PAY = 0.3, 4.5
 
 
 class Spread(NamedTuple):
@@ -127,6 +129,12 @@ class Habit:
         return outcomes[0] if is_large and not helps else None
 
     @property
+    def _is_well_paid(self) -> bool:
+        contest = self.contests[self.payer]
+        least = max(_SMALLEST_PAY * self._siblings.deviation(self.payer), _SURE_PAY * contest.error)
+        return abs(contest.difference) >= least
+
+    @property
     def has_gone(self) -> bool:
         """Whether it is far rarer in the last steps than it was."""
         sample = self._sample
@@ -145,5 +153,5 @@ class Habit:
         # To take up the format that a part asks for is to do as told.
         is_asked_for = self.payer is not None and self._role(self.payer) in ("format", "cost")
         if self.reward.verdict > 0:
-            return "note" if is_asked_for or self.has_gone else "warning"
+            return "warning" if self._is_well_paid and not (is_asked_for or self.has_gone) else "note"
         return "note" if self.spread.after >= COMMON_IF_UNPAID and not self.has_gone else None

@@ -12,13 +12,23 @@ from otel_rollout.analysis._findings.series import Series
 _FEWEST_STEPS, _FEWEST_ROLLOUTS = 3, 8
 _NAMED = 3
 _FEWEST_REPEATS, _SOME_NOISE, _MUCH_NOISE = 10, 0.02, 0.5
-_MOSTLY_FLAT, _FEWEST_GROUPS = 0.7, 30
+_MOSTLY_FLAT, _MOSTLY_SOLVED, _FEWEST_GROUPS = 0.7, 0.7, 30
 
 
 def _examples(series: Series, condition: str) -> tuple[str, ...]:
     rows = series.run.tuples(f"""
         SELECT trace_id FROM {series.figure_rows} WHERE {condition} ORDER BY step DESC, trace_id LIMIT {EXAMPLES}""")
     return tuple(trace_id for (trace_id,) in rows)
+
+
+def _are_mostly_solved(series: Series, since: int) -> bool:
+    """Whether most flat groups from this step on scored above those whose rollouts differed."""
+    groups = f"(FROM {series.figure_rows} WHERE figure = '{REWARD}')"
+    ((share,),) = series.run.tuples(f"""
+        SELECT avg((low > (SELECT avg(total / size) FROM {groups} WHERE size > 1 AND NOT is_flat))::INT)
+        FROM {groups} WHERE step >= {since} AND grp IN
+            (SELECT grp FROM {series.figure_rows} WHERE figure = '{FLAT}' AND total > 0)""")
+    return (share or 0) >= _MOSTLY_SOLVED
 
 
 def flat_groups(series: Series) -> Iterator[Finding]:
@@ -31,14 +41,19 @@ def flat_groups(series: Series) -> Iterator[Finding]:
     is_mostly = late.size >= _FEWEST_GROUPS and late.mean >= _MOSTLY_FLAT
     same = f"{flat} of {groups.size} groups gave all their rollouts the same reward or had only one reply"
     clauses = [f"{same}, and so taught nothing"] if flat else []
-    clauses += [f"from step {late_steps[0]} that was {percent(late.mean)} of them"] if is_mostly else []
+    headline = f"{percent(flat or undecided, groups.size)} of groups taught nothing"
+    is_solved = is_mostly and _are_mostly_solved(series, late_steps[0])
+    if is_mostly or (late.size >= _FEWEST_GROUPS and late.mean >= max(2 * groups.mean, 0.2)):
+        headline = f"{percent(late.mean)} of groups from step {late_steps[0]} taught nothing"
+        why = ", mostly with a high reward" if is_solved else ""
+        clauses.append(f"from step {late_steps[0]} that was {percent(late.mean)} of them{why}")
     if undecided > flat:
         clauses.append(f"in {undecided} of {groups.size} groups {outcome} was the same for all, so other parts decided")
     which = f"figure = '{FLAT}' AND total > 0" if flat else f"figure = {literal(f'{PART}{outcome}')} AND is_flat"
     yield series.finding(
         "flat_groups",
-        "warning" if is_mostly else "note",
-        f"{percent(flat or undecided, groups.size)} of groups taught nothing" + ("" if flat else f" about {outcome}"),
+        "warning" if is_mostly and not is_solved else "note",
+        headline + ("" if flat else f" about {outcome}"),
         "; ".join(clauses),
         count=flat or undecided,
         trace_ids=_examples(series, which),
