@@ -304,3 +304,14 @@ def test_a_late_surge_is_told_by_its_own_share(first_share):
     ]
     change = share_change(points)
     assert (change.direction, " to 60% in step" in change.shares) == ("rising", True)
+
+
+def test_a_tool_that_breaks_late_in_a_long_run_is_a_warning(tmp_path):
+    configure(directory=tmp_path, exporters="none")
+    for step in range(1, 61):
+        for number in range(10):
+            with rollout_trace_attr(number, step):
+                set_reward(grade_or_zero() if step == 60 else 1)
+    shutdown()
+    (found,) = [each for each in findings_of(find_run(tmp_path, None)) if each["check"] == "failure"]
+    assert (found["severity"], "10 times in the 30 rollouts from step 58" in found["text"]) == ("warning", True)

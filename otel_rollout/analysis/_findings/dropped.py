@@ -73,7 +73,9 @@ def _finding(run: Database, cells: list[Row]) -> Iterator[Finding]:
     reasons, examples = _reasons(left_out, unit, _total(cells, unit))
     headline = f"{percent(share)} of the generated {unit} were not trained on"
     text = f"{headline} ({count:,} of {counted(rollouts, 'rollout')}): {', '.join(reasons)}"
-    text += f"; from step {late_steps[0]} it was {percent(late_share)}" if has_risen else ""
+    if has_risen:
+        headline = f"{percent(late_share)} of the generated {unit} from step {late_steps[0]} were not trained on"
+        text += f"; from step {late_steps[0]} it was {percent(late_share)}"
     if _total(used, "scored") and _total(left_out, "scored"):
         means = (number(_total(each, "rewards") / _total(each, "scored")) for each in (left_out, used))
         text += "; their mean reward was {}, and that of the others {}".format(*means)

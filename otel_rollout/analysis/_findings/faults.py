@@ -11,6 +11,8 @@ from otel_rollout.analysis._views import HAS_ENDED, STEP_KEY
 _FAILURES_LISTED, _FAILURES_TOLD = 50, 5
 # The share of rollouts from which failures are worth a look today.
 _MANY_FAILURES = 0.02
+# A surge is so many failures in the last steps, and so many times as many for each rollout as in the whole run.
+_LAST_STEPS, _FEWEST_IN_SURGE, _SURGE = 3, 10, 3
 
 # Each with its condition, what it means and how grave it is.
 _STATES: dict[str, tuple[str, str, Severity]] = {
@@ -58,11 +60,34 @@ def failure_kinds(run: Database, chosen: str) -> list[Row]:
         GROUP BY ALL ORDER BY count DESC, name LIMIT {_FAILURES_LISTED}""")
 
 
+def _kind(row: Row) -> tuple[object, ...]:
+    return tuple(row[name] for name in ("kind", "name", "error", "experiment_name", "trial"))
+
+
+def _surges(run: Database, chosen: str, kinds: list[Row], rollouts: int) -> dict[tuple[object, ...], str]:
+    """In words, for the kinds that are common now. A long run's total would hide them."""
+    last = run.tuples(f"""
+        SELECT step, sum(rollouts)::BIGINT FROM {run.by_step(_COUNTS)} WHERE {chosen} AND step IS NOT NULL
+        GROUP BY step ORDER BY step DESC LIMIT {_LAST_STEPS}""")
+    if not 0 < _SURGE * (size := sum(count for _, count in last)) <= rollouts:
+        return {}
+    since, rates = last[-1][0], {_kind(row): row["count"] / rollouts for row in kinds}
+    return {
+        _kind(row): f", and {row['count']:,} times in the {size:,} rollouts from step {since}"
+        for row in failure_kinds(run, f"{chosen} AND step >= {since}")
+        if row["count"] >= max(_FEWEST_IN_SURGE, size * max(_MANY_FAILURES, _SURGE * rates.get(_kind(row), 1)))
+    }
+
+
 def failures(run: Database, chosen: str) -> Iterator[Finding]:
     # What the end of a process cut off is told as `died` or `interrupted`.
     kinds = [row for row in failure_kinds(run, chosen) if row["error"] != "interrupted"][:_FAILURES_TOLD]
-    many = max(_MANY_FAILURES * _totals(run, chosen)["rollouts"], 2) if kinds else 0
+    if not kinds:
+        return
+    rollouts = _totals(run, chosen)["rollouts"]
+    many, surges = max(_MANY_FAILURES * rollouts, 2), _surges(run, chosen, kinds, rollouts)
     for row in kinds:
+        surge = surges.get(_kind(row), "")
         what = f"{row['kind']} {row['name']}" if row["kind"] in ("tool", "phase") else row["name"]
         headline = f"{what} failed {'once' if row['count'] == 1 else format(row['count'], ',') + ' times'}"
         text = headline + (f" ({row['in_validation']} in validation)" if row["in_validation"] else "")
@@ -71,9 +96,9 @@ def failures(run: Database, chosen: str) -> Iterator[Finding]:
             run,
             row | {"step": row["first_step"]},
             "failure",
-            "warning" if row["count"] >= many and row["is_error"] else "note",
+            "warning" if (surge or row["count"] >= many) and row["is_error"] else "note",
             headline,
-            f"{text}: {shortened(row['first_message'] or row['error'])}",
+            f"{text}{surge}: {shortened(row['first_message'] or row['error'])}",
             count=row["count"],
             trace_ids=(row["first_trace_id"],),
             cause=f"{what}: {row['error']}",
