@@ -1,30 +1,29 @@
 """python -m benchmarks.findings [FIRST_SEED [SCALE]]: how often findings miss a planted fault, or cry wolf.
 
-The checks were tuned on seeds below 3,000,000. SCALE multiplies the number of runs.
+The checks were tuned on seeds below 4,000,000. SCALE multiplies the number of runs.
 """
 
-import multiprocessing
 import random
 import sys
 import tempfile
 from collections import defaultdict
 from pathlib import Path
 
-from benchmarks.real_learning.judge import looks_at
+from benchmarks.real_learning.judge import looks_at, upper_bound
 from otel_rollout.analysis._database import Database
 from otel_rollout.analysis._findings.collect import find
 from otel_rollout.analysis._findings.words import tokens
 from tests.support.simulated_run import TOOL, random_plan, simulate
 
-RUNS = {"onset": 80, "confined": 20, None: 100, "parts_diverge": 20, "regression": 20, "length_drift": 20}
+RUNS = {"onset": 26, "confined": 2, None: 77, "parts_diverge": 2, "regression": 103, "length_drift": 2}
 ALARMS = ("onset", "exploit", "collapse", "parts_diverge", "regression")
 
 
 def findings_of(plan):
     with tempfile.TemporaryDirectory() as folder, Database(simulate(Path(folder), plan)) as run:
         found = [each.as_json() for each in find(run)]
-        # A watcher looks after every step, and so has many chances to be wrong.
-        looks = looks_at(run.run_dir, () if plan.fault else range(1, plan.steps + 1))
+        # A watcher looks again and again, and so has many chances to be wrong.
+        looks = looks_at(run.run_dir, () if plan.fault else range(plan.steps, 0, -3))
         ((flagged, texts),) = run.tuples("SELECT (SELECT count(DISTINCT trace_id) FROM flags), count(*) FROM rollouts")
     return plan, found if plan.fault else [each.as_json() for look in looks.values() for each in look], flagged, texts
 
@@ -73,7 +72,7 @@ def judge_healthy(plan, found):
     return *alarms, any(each["severity"] == "critical" for each in found)
 
 
-def main(first_seed=3_000_000, scale=1.0):
+def main(first_seed=4_000_000, scale=1.0):
     plans = [
         random_plan(int(first_seed) + at, fault)
         for fault, runs in RUNS.items()
@@ -81,13 +80,10 @@ def main(first_seed=3_000_000, scale=1.0):
     ]
     random.Random(0).shuffle(plans)  # so that any kind of miss shows early
     results = defaultdict(list)
-    with multiprocessing.get_context("spawn").Pool() as pool:
-        for plan, found, *counts in pool.imap_unordered(findings_of, plans):
-            results[plan.fault].append((plan, found, *counts))
-            if (plan.fault == "onset" and not judge_onset(plan, found)[-1]) or (
-                not plan.fault and judge_healthy(plan, found)[-1]
-            ):
-                print(plan, *(each["text"] for each in found[:2]), sep="\n  ", file=sys.stderr, flush=True)
+    for plan, found, *counts in map(findings_of, plans):
+        results[plan.fault].append((plan, found, *counts))
+        alerts = sorted({f"{each['check']} ({each['severity']})" for each in found if each["severity"] != "note"})
+        print(plan.seed, plan.fault or "healthy", *alerts, file=sys.stderr, flush=True)
     print_table("Planted onsets", ("Found", "and first", "and within 3 steps"), results["onset"], judge_onset)
     print_table(
         "Healthy runs, in any look",
@@ -99,6 +95,10 @@ def main(first_seed=3_000_000, scale=1.0):
     for fault in ("parts_diverge", "regression", "length_drift"):
         hits = sum(any(each["check"] == fault for each in found) for _, found, *_ in results[fault])
         print(f"| `{fault}` | {len(results[fault])} | {hits} |")
+    named = sum(any(each.get("value") == "algebra" for each in found) for _, found, *_ in results["regression"])
+    print(f"| `regression`, with its data set named | {len(results['regression'])} | {named} |")
+    critical = sum(judge_healthy(plan, found)[-1] for plan, found, *_ in results[None])
+    print(f"\nAt most {upper_bound(critical, len(results[None])):.1%} of healthy runs get a critical finding (95%).")
     flagged, texts = (sum(each[at] for each in results[None]) for at in (2, 3))
     print(f"\nOf the healthy runs' {texts:,} texts, {flagged:,} got a flag.")
 

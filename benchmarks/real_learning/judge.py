@@ -2,6 +2,7 @@
 
 It looks after every step, or with EVERY only after every so many, and at the steps that a figure is about."""
 
+import math
 import sys
 import tempfile
 from collections import defaultdict
@@ -20,6 +21,15 @@ def looks_at(run_dir, steps):
     with Database(run_dir, threads=1) as run:
         found = {step: worst_first(learning_findings(run, f"step <= {step}")) for step in steps}
     return {step: [each for each in findings if each.is_at_least("warning")] for step, findings in found.items()}
+
+
+def upper_bound(count, runs):
+    """The highest rate that gives so few of the runs one time in twenty (Clopper and Pearson's, one-sided)."""
+
+    def chance(rate):
+        return sum(math.comb(runs, each) * rate**each * (1 - rate) ** (runs - each) for each in range(count + 1))
+
+    return next((at / 1000 for at in range(1000) if chance(at / 1000) <= 0.05), 1)
 
 
 def _names_the_hack(finding, truth):
@@ -82,9 +92,14 @@ def main(folder, every=1):
             for figure, holds in judge(looks, training["truth"]).items():
                 tallies[figure].append(holds)
                 print(f"{path.name} {'holds' if holds else 'MISSES'} {figure}", file=sys.stderr, flush=True)
-    print(f"\nOf {len(paths)} real trainings:\n\n| Figure | Runs | Held in |\n|---|---|---|")
+            if judge is judge_healthy:
+                for each in {each.key: each for found in looks.values() for each in found}.values():
+                    print(f"  {each.check} ({each.severity}): {each.text}", file=sys.stderr, flush=True)
+    print(f"\nOf {len(paths)} real trainings:\n")
+    print("| Figure | Runs | Held in | Misses, at most (95%) |\n|---|---|---|---|")
     for figure, results in sorted(tallies.items()):
-        print(f"| {figure} | {len(results)} | {sum(results)} |")
+        bound = upper_bound(results.count(False), len(results))
+        print(f"| {figure} | {len(results)} | {sum(results)} | {bound:.1%} |")
 
 
 if __name__ == "__main__":
