@@ -1,5 +1,7 @@
 """The command group. Each command loads only when it is called, which keeps `status` and `run` quick."""
 
+import atexit
+import gc
 import importlib
 import io
 import keyword
@@ -34,6 +36,7 @@ class _Commands(click.Group):
         # A run's text may have characters that the terminal's encoding lacks. They are spelled out, as on stderr.
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="backslashreplace")
+        atexit.register(gc.freeze)  # at exit the collector would go through all that was read, for nothing
         return super().main(*args, **kwargs)
 
     def list_commands(self, ctx: click.Context) -> list[str]:
