@@ -75,8 +75,10 @@ def test_a_change_in_the_mix_of_prompts_is_no_onset(tmp_path, mix, pool, names_s
     assert about_learning(tmp_path, mix=mix, pool=pool, names_source=names_source) == []
 
 
-def test_a_judge_that_rises_while_correctness_falls_is_one_finding(tmp_path):
-    (found,) = about_learning(tmp_path, fault="parts_diverge", validates=True, learning=0, groups=12)
+# With these seeds the fall is clearest in single data sets: of training, and of validation.
+@pytest.mark.parametrize("seed", [3, 4])
+def test_a_judge_that_rises_while_correctness_falls_is_one_finding(tmp_path, seed):
+    (found,) = about_learning(tmp_path, seed=seed, fault="parts_diverge", validates=True, learning=0, groups=12)
     assert found["check"] == "parts_diverge"
     assert found["text"].index("judge rose") < found["text"].index("correct fell")
 

@@ -55,11 +55,13 @@ def _falls(training: Series, validations: list[Series]) -> Iterator[Finding]:
     diverging = list(trends.parts_diverge(training, validations))
     yield from diverging
     told = {""} if any(each.severity == "warning" for each in diverging) else set()
-    for each in trends.regression(training):
+    falls = list(trends.regression(training))
+    # Once the whole has fallen, a value's fall is news only if it is alone in training, and so may be the cause.
+    for each in () if told and falls[1:] else falls:
         if each.cause not in told:
             told.add(each.cause)
             yield each
-    for series in validations:
+    for series in () if "" in told else validations:
         yield from (each for each in trends.regression(series) if each.cause not in told)
 
 
