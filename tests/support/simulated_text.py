@@ -2,25 +2,23 @@
 
 import functools
 import itertools
-import os
+import json
+import lzma
 import random
-import re
 from pathlib import Path
-from pydoc_data.topics import topics
+
+# From Python 3.11.7, under its licence. They are stored, so that a seed gives the same run on every Python.
+_STORED = Path(__file__).parents[1] / "fixtures/python_text/sentences.json.xz"
 
 
 def prose():
-    """Python's language reference."""
-    paragraphs = [each for text in topics.values() for each in text.split("\n\n") if each[:1].isupper()]
-    sentences = (each for text in paragraphs for each in re.split(r"(?<=\.) (?=[A-Z])", " ".join(text.split())))
-    return list(dict.fromkeys(each + " " for each in sentences if 30 < len(each) < 250 and each.endswith(".")))
+    """Sentences of Python's language reference."""
+    return json.loads(lzma.decompress(_STORED.read_bytes()))["prose"]
 
 
 def code():
-    """Python's standard library."""
-    files = sorted(Path(os.__file__).parent.glob("[a-m]*.py"))
-    lines = (line for file in files for line in file.read_text(errors="replace").splitlines(keepends=True))
-    return [line for line in lines if line.strip() and not line.lstrip().startswith("#")]
+    """Lines of Python's standard library."""
+    return json.loads(lzma.decompress(_STORED.read_bytes()))["code"]
 
 
 def chinese():
