@@ -59,12 +59,18 @@ class Stretch:
         # The phrases that many of its texts have, and those that the reward or a part seems to pay most for.
         self.common: dict[str, int] = {phrase: int(bits, 16) for phrase, bits in stored["common"].items()}
         self.paid: dict[str, float] = stored["paid"]
+        # Each word's texts, in hex.
+        self._words: dict[str, str] = stored["words"]
         self._searched: dict[str, int] = {}
 
     def having(self, phrase: str) -> int:
         """`phrase` is `spaced`."""
         if (found := self.common.get(phrase, self._searched.get(phrase))) is None:
-            found = self._searched[phrase] = set_of(at for at, text in enumerate(self.texts) if phrase in text.words)
+            with_its_words = (1 << len(self.texts)) - 1
+            for word in phrase.split():
+                with_its_words &= int(self._words.get(word, "0"), 16)
+            maybe = (at for at in range(with_its_words.bit_length()) if with_its_words >> at & 1)
+            found = self._searched[phrase] = set_of(at for at in maybe if phrase in self.texts[at].words)
         return found
 
     @functools.cached_property
@@ -127,8 +133,13 @@ def _stored(texts: list[Text]) -> dict[str, Any]:
     holders = {words: at for words, at in holders.items() if texts[at[0]].group != texts[at[-1]].group}
     common = [words for words, numbers in holders.items() if len(numbers) >= _COMMON * len(texts)]
     common.sort(key=lambda words: (-len(holders[words]), words))
+    with_word: dict[str, int] = defaultdict(int)
+    for at, text in enumerate(texts):
+        for word in set(text.words.split()):
+            with_word[word] |= 1 << at
     return {
         "texts": list(map(list, texts)),
+        "words": {word: f"{bits:x}" for word, bits in with_word.items()},
         "common": {spaced(words): f"{set_of(holders[words]):x}" for words in common[:_MOST_COMMON]},
         "paid": _best_paid(texts, holders),
     }
