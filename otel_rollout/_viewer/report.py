@@ -145,13 +145,18 @@ class _Report:
             if self._takes([field["name"], split := split | {"steps": self._thinned(split["steps"])}], floor):
                 self.data["splits"][field["name"]] = split
 
-    def _add_rollouts(self, rows: dict[str, shapes.Row | None], most_each: int, floor: int) -> bool:
-        """Whether all of them fitted."""
+    def _add_rollouts(
+        self, rows: dict[str, shapes.Row | None], most_each: int, floor: int, shortens: bool = True
+    ) -> bool:
+        """Whether all of them fitted. Unless it `shortens`, those over `most_each` bytes are passed over."""
         wanted = {trace_id for trace_id in rows if trace_id not in self.data["rollouts"]}
         traces = self._run.traces(wanted, images=True) if wanted else {}
         for trace in (traces[trace_id] for trace_id in rows if trace_id in traces):
             row = rows[trace.trace_id]
-            page = within(rollout_page(trace, row, backend_links(self._run.run_dir, trace)), most_each)
+            page = rollout_page(trace, row, backend_links(self._run.run_dir, trace))
+            if not shortens and _size(page) > most_each:
+                continue
+            page = within(page, most_each)
             # The list takes its rows from these pages, and two counts go with each.
             if not self._takes([page, " " * 50], floor):
                 return False
@@ -169,12 +174,14 @@ class _Report:
         status = self.data["status"]
         stuck = [row["trace_id"] for row in (*status["open"][:10], *status["interrupted"][:10])]
         quoted = [each["row"]["trace_id"] for page in self.data["questions"].values() for each in page["quotes"]]
-        wanted = list(dict.fromkeys(named + stuck + quoted))
-        for begin in range(0, len(wanted), _ROLLOUTS_PER_READ):
-            some = wanted[begin : begin + _ROLLOUTS_PER_READ]
-            rows = {row["trace_id"]: row for row in rows_of_traces(self._run, some)}
-            most = min(self._left * 2 // 3 // (len(wanted) - begin), MAX_DATA_BYTES // _ROLLOUT_SHARE)
-            self._add_rollouts({trace_id: rows.get(trace_id) for trace_id in some}, most, 0)
+        # The large ones come last, so that they get the room that the others left.
+        for shortens in (False, True):
+            wanted = [each for each in dict.fromkeys(named + stuck + quoted) if each not in self.data["rollouts"]]
+            for begin in range(0, len(wanted), _ROLLOUTS_PER_READ):
+                some = wanted[begin : begin + _ROLLOUTS_PER_READ]
+                rows = {row["trace_id"]: row for row in rows_of_traces(self._run, some)}
+                most = min(self._left * 2 // 3 // (len(wanted) - begin), MAX_DATA_BYTES // _ROLLOUT_SHARE)
+                self._add_rollouts({trace_id: rows.get(trace_id) for trace_id in some}, most, 0, shortens)
         self.data["left_out"]["named"] = sum(trace_id not in self.data["rollouts"] for trace_id in named)
         self._add_tokens(self._left - self._left // 10)
 

@@ -273,6 +273,18 @@ def test_the_report_keeps_to_its_size_and_holds_what_findings_name(index, monkey
     assert ("<" in embedded, json.loads(embedded)["rollouts"].keys()) == (False, whole["rollouts"].keys())
 
 
+def test_a_large_rollout_that_a_finding_names_gets_the_room_that_small_ones_leave(index, monkeypatch):
+    named = [each for finding in report.report_data(index)["overview"]["findings"] for each in finding["trace_ids"]]
+    padding = "x" * (report.MAX_DATA_BYTES // 10)
+    assert len(set(named)) > 7  # so an equal share would be too small
+
+    def page(trace, *more):
+        return rollout_page(trace, *more) | {"fields": {"large": padding * (trace.trace_id == named[0])}}
+
+    monkeypatch.setattr(report, "rollout_page", page)
+    assert report.report_data(index)["rollouts"][named[0]]["fields"]["large"] == padding
+
+
 def test_a_shortened_rollout_says_what_it_lacks():
     messages = [{"role": "user", "content": f"{at} " + "x" * 5000} for at in range(100)]
     thread = Thread(0, "policy", messages, ["root2"] * 100)
