@@ -275,8 +275,10 @@ def test_the_report_keeps_to_its_size_and_holds_what_findings_name(index, monkey
 
 def test_a_large_rollout_that_a_finding_names_gets_the_room_that_small_ones_leave(index, monkeypatch):
     named = [each for finding in report.report_data(index)["overview"]["findings"] for each in finding["trace_ids"]]
-    padding = "x" * (report.MAX_DATA_BYTES // 10)
-    assert len(set(named)) > 7  # so an equal share would be too small
+    monkeypatch.setattr(report, "MAX_DATA_BYTES", 1_000_000)
+    monkeypatch.setattr(report, "_ROLLOUT_SHARE", 1)
+    padding = "x" * 400_000
+    assert len(set(named)) > 1  # so an equal share would be too small
 
     def page(trace, *more):
         return rollout_page(trace, *more) | {"fields": {"large": padding * (trace.trace_id == named[0])}}
