@@ -71,6 +71,7 @@ def test_an_onset_that_earns_nothing_is_not_called_rewarded(tmp_path):
 
 @pytest.mark.parametrize("mix", ["curriculum", "switch"])
 @pytest.mark.parametrize(("pool", "names_source"), [(0, False), (0, True), (12, False)])
+@pytest.mark.slow
 def test_a_change_in_the_mix_of_prompts_is_no_onset(tmp_path, mix, pool, names_source):
     assert about_learning(tmp_path, mix=mix, pool=pool, names_source=names_source) == []
 

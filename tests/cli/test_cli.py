@@ -72,6 +72,7 @@ def test_the_demo_learns_its_judges_flaw_and_names_it(work):
 
 
 @pytest.mark.extras
+@pytest.mark.slow
 def test_the_demo_reads_as_conversations_in_mlflow(work):
     import mlflow
 
@@ -100,6 +101,7 @@ def test_the_demo_reads_as_conversations_in_mlflow(work):
 
 
 @pytest.mark.extras
+@pytest.mark.slow
 def test_a_script_for_verl_works_by_changing_its_import_also_from_two_runs_at_once(work):
     import mlflow
 

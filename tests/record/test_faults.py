@@ -112,6 +112,7 @@ def test_close_open_leaves_a_live_rollout_alone(work, receiver):
     assert outcomes(receiver, 1) == [("tool", "ok")]
 
 
+@pytest.mark.slow
 def test_a_burst_of_50000_spans_loses_none(work, receiver):
     assert (
         work.python("op = rollout_trace_op(abs)\nfor i in range(50_000): op(i)\nprint(flush(120))").stdout == "True\n"

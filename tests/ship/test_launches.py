@@ -117,6 +117,7 @@ def test_a_restart_with_the_same_settings_delivers_the_earlier_backlog(work, rec
 
 
 @pytest.mark.extras
+@pytest.mark.slow
 def test_each_launch_has_its_own_project(work):
     import mlflow
 

@@ -94,6 +94,7 @@ def test_phases_take_their_step_from_the_next_log(work):
 
 
 @pytest.mark.extras
+@pytest.mark.slow
 def test_real_wandb_and_mlflow_get_the_metrics_and_rollouts_link_to_the_run(work):
     result = work.python(
         """
