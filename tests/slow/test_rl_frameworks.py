@@ -136,7 +136,10 @@ OLD_CASES = {
     "verl 0.7.1": verl("plain", "0.7.1"),
     "verl 0.8": verl("plain", "0.8.0"),
     "SkyRL 0.4.0": Case("skyrl", **TOOL, **SKYRL, left_out={("dropped", fates.EQUAL_REWARDS): 6}, path=[OLDEST]),
-    "tinker 0.6.1": Case("tinker_cookbook", **TOOL, phases={"sampling"}, left_out=FLAT, **TINKER, path=[OLDEST]),
+    # It does not log its largest mismatch.
+    "tinker 0.6.1": Case(
+        "tinker_cookbook", **TOOL, phases={"sampling"}, left_out=FLAT, **TINKER | {"logged": {}}, path=[OLDEST]
+    ),
     "OpenRLHF on the oldest Ray": Case("openrlhf", **OPENRLHF, path=[OLDEST_RAY]),
 }
 ALL_CASES = [pytest.param(case, id=name) for name, case in CASES.items()]
