@@ -92,7 +92,7 @@ def elsewhere(rng, refs):
             settle(ref, step=rng.randrange(4, 7), group_id=f"late {rng.randrange(2)}", policy_versions=(1, 2))
         if rng.random() < 0.2:
             with continue_rollout(ref), contextlib.suppress(ZeroDivisionError):
-                rng.choice([judge, divide, rollout_trace_op(abs, kind="reward")])(rng.randrange(3))
+                rng.choice([judge, divide, rollout_trace_op(lambda x: x, kind="reward", name="abs")])(rng.randrange(3))
 
 
 def start(*arguments, **options):
