@@ -92,7 +92,7 @@ def _symptom(name: str, values: dict[int, float], since: int) -> Symptom | None:
         else:
             continue
         what, shown = (SHARES[name][1], percent) if name in SHARES else (name, number)
-        words = f"{what} {how} from {shown(usual)} to {shown(reached)}"
+        words = f"{what} {how} from the usual {shown(usual)} to {shown(reached)}"
         if how == "rose" and (lowest := min(each for _, each in later[at:])) < low / 2:
             words += f", and later fell to {number(lowest)}"
         return Symptom(step, name, words, peak_step)
