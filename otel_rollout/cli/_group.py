@@ -25,8 +25,17 @@ def _difference_text(row: dict[str, Any]) -> str | None:
     )
 
 
+def _first_columns(rows: list[dict[str, Any]]) -> dict[str, str]:
+    """The prompt is shown only where a step has several under this index, as two data sets may."""
+    has_several = len({(row["step"], row["group_id"]) for row in rows}) > len({row["step"] for row in rows})
+    return {"trial": "trial"} | ({"prompt": "which_prompt"} if has_several else {})
+
+
 def _print_step(rows: list[dict[str, Any]]) -> None:
-    columns = {"trial": "trial", "rollout": "rollout_n", **{name: name for name in ("reward", "advantage", "outcome")}}
+    columns = _first_columns(rows) | {
+        "rollout": "rollout_n",
+        **{name: name for name in ("reward", "advantage", "outcome")},
+    }
     columns |= {
         "fate": "fate",
         "why": "fate_reason",
@@ -72,7 +81,12 @@ def group(run_dir: RunDir, as_json: bool, sample: str, step: int | None, validat
     if as_json:
         print_json(rows)
     elif step is None:
-        columns = {"trial": "trial", "step": "step", "rollouts": "size", "reward": "reward_mean", "std": "reward_std"}
+        columns = _first_columns(rows) | {
+            "step": "step",
+            "rollouts": "size",
+            "reward": "reward_mean",
+            "std": "reward_std",
+        }
         shown = [row | {"each": " ".join(map(as_text, row["rewards"]))} for row in rows]
         table_of(
             f"Sample {sample} across training",

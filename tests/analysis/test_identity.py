@@ -244,6 +244,9 @@ for n in range(2):
     groups = "SELECT sample_index, size, reward_mean FROM groups WHERE step = 1 ORDER BY ALL"
     assert work.sql(groups) == [(0, 2, 0), (0, 2, 1), (1, 2, 0), (1, 2, 1), (2, 2, 0.5)]
     assert "same rollout_n" not in verdicts(work)
+    for command in (["group"], ["group", "--step", 1], ["show", "--step", 1, "--rollout", 0]):
+        result = work.cli(*command, "--sample", 0, status=int(command[0] == "show"))
+        assert all(f"question {each}" in result.stdout + result.stderr for each in (0, 1))
     before = work.sql("SELECT group_id FROM groups ORDER BY ALL")
     work.record("with rollout_trace_attr(0, 2, 0): pass")  # so the step's file is written again
     assert work.sql("SELECT group_id FROM groups WHERE step = 1 ORDER BY ALL") == before

@@ -9,7 +9,7 @@ from otel_rollout._index.rows import SET_NAME
 from otel_rollout._index.trace import Trace
 from otel_rollout._messages import message_text
 from otel_rollout.analysis._database import Database
-from otel_rollout.analysis._queries.rollouts import rollout_filter
+from otel_rollout.analysis._queries.rollouts import WHICH_PROMPT, rollout_filter
 from otel_rollout.analysis._views import SERIES, TRAINED, over_tokens
 
 
@@ -39,7 +39,9 @@ def group_in_step(run: Database, sample: str, step: int, validate: bool) -> list
     """One prompt's rollouts in a step, each with its transcript and where that first differs from the first one's."""
     chosen = rollout_filter(step=step, sample_index=sample, validate=validate)
     order = f"trial, {SET_NAME}, group_id, rollout_n, start_ns"
-    rows = run.query(f"SELECT * EXCLUDE (reply) FROM rollouts WHERE {chosen} AND NOT superseded ORDER BY {order}")
+    rows = run.query(f"""
+        SELECT * EXCLUDE (reply), {WHICH_PROMPT} AS which_prompt FROM rollouts
+        WHERE {chosen} AND NOT superseded ORDER BY {order}""")
     traces = run.traces([row["trace_id"] for row in rows]) if rows else {}
     rows = [row for row in rows if row["trace_id"] in traces]  # the others are in a damaged file
     for row in rows:
@@ -57,7 +59,7 @@ def group_across_steps(run: Database, sample: str, validate: bool) -> list[dict[
     return run.query(f"""
         SELECT * FROM groups, LATERAL (
             SELECT list(reward ORDER BY rollout_n) AS rewards, {TRAINED} AS trained,
-                   {over_tokens("mismatch")} AS mismatch
+                   {over_tokens("mismatch")} AS mismatch, min({WHICH_PROMPT}) AS which_prompt
             FROM _current one WHERE {chosen} AND {same(f"{SERIES}, step, group_id, attempt", "one", "groups")}
                 AND (NOT one.validate OR one.name = groups.name))
-        WHERE {chosen} AND NOT superseded ORDER BY trial, step""")
+        WHERE {chosen} AND NOT superseded ORDER BY trial, step, which_prompt""")

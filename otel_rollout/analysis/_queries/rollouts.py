@@ -11,6 +11,8 @@ from otel_rollout._journal.sql import literal
 from otel_rollout._ship.progress import all_progress
 from otel_rollout.analysis._database import Database
 
+# Tells apart the prompts that share a sample_index.
+WHICH_PROMPT = "concat_ws(': ', fields ->> 'data_source', left(prompt, 30))"
 _ORDERS = {
     "worst": "reward IS NOT NULL ORDER BY isfinite(reward), reward, failed_spans DESC",
     "best": "isfinite(reward) ORDER BY reward DESC, failed_spans",
@@ -43,11 +45,14 @@ def find_rollout(run: Database, pick: str | None, **wanted: object) -> str:
     """The trace id of the one rollout with these values, or of the one that `pick` chooses among them."""
     chosen = rollout_filter(**wanted)
     order = f"{_ORDERS[pick]}, start_ns LIMIT 1" if pick else "true ORDER BY start_ns LIMIT 9"
-    rows = run.query(f"SELECT trace_id, rollout_n FROM _current WHERE {chosen} AND {order}")
+    rows = run.query(f"SELECT trace_id, rollout_n, {WHICH_PROMPT} AS which FROM _current WHERE {chosen} AND {order}")
     if not rows:
         needs = {"slowest": " with a time of its own", None: ""}.get(pick, " with a reward")
         raise RunError(f"run {run.run_id} has no such rollout{needs}; `otel-rollout summary` lists the steps")
     if len(rows) > 1:
+        if len({row["rollout_n"] for row in rows}) == 1 and len({row["which"] for row in rows}) > 1:
+            some = ", ".join(f"{row['trace_id'][:12]} ({row['which']})" for row in rows[:8])
+            raise RunError(f"rollouts of several prompts fit, so give an id: {some}")
         some = ", ".join(f"{row['trace_id'][:12]} (rollout {row['rollout_n']})" for row in rows[:8])
         raise RunError(
             f"several rollouts match: add --sample, --rollout, --worst, --best or --slowest, or give an id: {some}"
