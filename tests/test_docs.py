@@ -67,6 +67,7 @@ def frozen(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", SESSIONS)
+@pytest.mark.slow
 def test_commands_print_what_the_page_shows(work, frozen, reader, name):  # noqa: F811
     for run in SESSIONS[name].runs:
         if run == "hung":

@@ -3,6 +3,7 @@
 import json
 import random
 
+import pytest
 from click.testing import CliRunner
 from opentelemetry.sdk.trace import TracerProvider
 
@@ -129,6 +130,7 @@ def command(work, *words):
     return done.output
 
 
+@pytest.mark.slow
 def test_no_shape_breaks_a_command_or_a_page(work, caplog):
     rng, steps = random.Random(SEED), range(1, STEPS + 1)
     identities = [(sample, step, n) for step in steps for sample in range(SAMPLES) for n in range(SIBLINGS)]

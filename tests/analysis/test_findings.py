@@ -256,6 +256,7 @@ def test_a_tool_call_is_named_by_its_tool_and_not_by_its_brackets(tmp_path):
 
 
 @pytest.mark.parametrize("seed", [2_000_432, 2_000_478])
+@pytest.mark.slow
 def test_a_word_that_comes_with_other_prompts_and_longer_texts_at_once_is_no_onset(tmp_path, seed):
     assert "onset" not in [each["check"] for each in findings_of(simulate(tmp_path, random_plan(seed)))]
 

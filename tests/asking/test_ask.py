@@ -18,6 +18,7 @@ QUESTION = "Does the model claim a check that it did not make?"
 HAS_PHRASE = f"contains(reply, '{PLAN.phrase}')"
 
 
+@pytest.mark.slow
 def test_a_rewarded_behaviour_is_measured_dated_and_found(work, hacked, cli, reader, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "sk-not-for-the-disk")
     declined = cli("ask", "bluff", QUESTION, *reader.options, typed="n\n", status=1)

@@ -34,6 +34,7 @@ def test_run_refuses_what_it_cannot_do(work):
     assert "made no spans" in work.call(*RUN, "true").stderr
 
 
+@pytest.mark.slow
 def test_doctor_gives_each_failure_its_fix_and_prints_no_secret(work, receiver):
     assert {row["result"] for row in work.json("doctor")["checks"]} == {"ok"}
     receiver.answer = lambda spans: (401, b"bad token hunter2-hunter2", {})
