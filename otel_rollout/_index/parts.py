@@ -15,7 +15,7 @@ from otel_rollout._index.fold import fold
 from otel_rollout._index.raw_segments import Folder, in_one_segment, rows_of
 from otel_rollout._index.rows import ROW_TYPES, VERSION, columns_of, json_lines
 from otel_rollout._journal import checksums, sql
-from otel_rollout._journal.damage import Damage, DamagedSegment
+from otel_rollout._journal.damage import Damage, DamagedSegment, mark_remade
 from otel_rollout._journal.files import scratch_path
 from otel_rollout._journal.formats import compacted_format, open_raw
 from otel_rollout._journal.layout import HostDir, RunDir, Segment
@@ -130,6 +130,7 @@ class Parts:
                 if checksums.is_sound(path := folder / part_name(segment), is_sealed=True):
                     self._sound[segment.name] = path
                     break
+                mark_remade(path)
         return segment.name in self._sound
 
     def _make_here(self, host: HostDir, segment: Segment) -> None:

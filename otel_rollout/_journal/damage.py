@@ -22,6 +22,18 @@ class DamagedSegment(Exception):
         self.segments = segments
 
 
+def mark_remade(part: Path) -> None:
+    """Nothing is lost with a part of the index, but a disk that damages files is worth knowing of."""
+    with ignoring(OSError):
+        part.with_name(part.name + _SUFFIX).touch()
+    _tell_of_remade(part)
+
+
+def _tell_of_remade(part: Path) -> None:
+    advice = f"Check the disk, and delete {part.name}{_SUFFIX} to end this message"
+    warn_once(f"remade {part}", f"{part} was damaged, and is made again with nothing lost. {advice}")
+
+
 class Damage:
     """What one reader has had to leave out. Each file is named to the user as it is found."""
 
@@ -46,6 +58,8 @@ class Damage:
     def whole_segments(self, host: HostDir) -> list[Segment]:
         """The host's segments, less the compacted ones that a glance shows to be damaged."""
         marked = {name.removesuffix(_SUFFIX) for name in names_in(host.compacted) if name.endswith(_SUFFIX)}
+        for name in (name for name in names_in(host.index) if name.endswith(_SUFFIX)):
+            _tell_of_remade(host.index / name.removesuffix(_SUFFIX))
         whole = []
         for segment in self._segments_and_gaps(host):
             if segment.compacted and not _has_both_ends(segment.path):

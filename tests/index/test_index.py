@@ -80,7 +80,8 @@ def test_damage_to_any_file_of_the_index_changes_no_answer(run, capsys):
         data[rng.randrange(len(data))] ^= 1 << rng.randrange(8)
         path.write_bytes(data)
         assert (rows(run), rows(run, "steps")) == (expected, totals)
-    assert "damaged" not in capsys.readouterr().err
+    told = capsys.readouterr().err.splitlines()
+    assert {".i1.parquet was damaged, and is made again with nothing lost" in line for line in told} == {True}
 
 
 def test_a_read_only_copy_is_indexed_elsewhere(run, monkeypatch):
