@@ -4,14 +4,14 @@ import functools
 import gzip
 import hashlib
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import orjson
 
 from otel_rollout._base.interruptions import reraise_interruption
-from otel_rollout._index.text_cache import special_tokens
+from otel_rollout._index.text_cache import TokenTexts, special_tokens
 from otel_rollout._journal.files import make_folder, scratch_path
 from otel_rollout._journal.layout import HostDir, RunDir, RunError
 
@@ -38,20 +38,12 @@ class PlainTokenizer:
         return str(self.compiled.decode(ids, skip_special_tokens=False))
 
 
-class _TokenTexts(dict[int, str]):
-    def __init__(self, decode: Callable[[Sequence[int]], str]) -> None:
-        self._decode = decode
-
-    def __missing__(self, token: int) -> str:
-        return self.setdefault(token, self._decode([token]))
-
-
 class _ByteLevelTokenizer(PlainTokenizer):
     """Each token stands for fixed bytes, so its text is looked up, which is many times quicker than decoding."""
 
     def __init__(self, tokenizer: Any, special: Sequence[str]) -> None:
         super().__init__(tokenizer, special)
-        self._texts = _TokenTexts(super().decode)
+        self._texts = TokenTexts(super())
 
     def decode(self, ids: Sequence[int]) -> str:
         text = "".join(map(self._texts.__getitem__, ids))

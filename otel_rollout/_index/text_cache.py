@@ -13,6 +13,17 @@ def special_tokens(tokenizer: Any) -> tuple[str, ...]:
     return tuple(map(str, found)) if isinstance(found, list) else ()
 
 
+class TokenTexts(dict[int, str]):
+    """The text that each token has by itself, decoded when it is first asked for."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self.tokenizer = tokenizer
+
+    def __missing__(self, token_id: int) -> str:
+        self[token_id] = text = str(self.tokenizer.decode([token_id]))
+        return text
+
+
 class TextCache:
     """The text of one growing token sequence. A turn's prompt repeats the turns before it, so only its end is new."""
 

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from otel_rollout._base.interruptions import ignoring
+from otel_rollout._index.text_cache import TokenTexts
 from otel_rollout._record.recorder import Recorder
 from otel_rollout._record.token_figures import Figures, TokenRow
 
@@ -53,16 +54,7 @@ def worst_of(figures: Sequence[Figures], step: Hashable) -> set[int]:
     return chosen
 
 
-class _Spellings(dict[int, str]):
-    def __init__(self, tokenizer: Any) -> None:
-        self.tokenizer = tokenizer
-
-    def __missing__(self, token_id: int) -> str:
-        self[token_id] = text = str(self.tokenizer.decode([token_id]))
-        return text
-
-
-_spellings = _Spellings(None)
+_spellings = TokenTexts(None)
 
 
 def _words(ids: list[int], tokenizer: Any, recorder: Recorder) -> dict[str, list[Any]]:
@@ -72,7 +64,7 @@ def _words(ids: list[int], tokenizer: Any, recorder: Recorder) -> dict[str, list
         return {}
     if tokenizer is not None and recorder.decodes:
         if _spellings.tokenizer is not tokenizer:
-            _spellings = _Spellings(tokenizer)
+            _spellings = TokenTexts(tokenizer)
         with ignoring(Exception):  # an id that the tokenizer does not have
             whole = "".join(texts := list(map(_spellings.__getitem__, ids)))
             return {"token_ids": ids, "texts": texts} if recorder.encoder.secrets.mask_content(whole) == whole else {}
